@@ -1,0 +1,31 @@
+cmake_minimum_required(VERSION 3.24)
+project(opbridge VERSION 0.1.0 LANGUAGES C CXX)
+
+option(OPBRIDGE_BUILD_BRIDGE "Build the PyTorch plugin and its Python binding" ON)
+option(OPBRIDGE_BUILD_LIBRARY "Build the bundled kernels" ON)
+option(OPBRIDGE_BUILD_TESTS "Build the C++ tests" OFF)
+set(OPBRIDGE_CUDA AUTO CACHE STRING "Build the bundled CUDA kernels: ON, OFF, or AUTO if nvcc is found")
+set(OPBRIDGE_SANITIZE "" CACHE STRING "A list for -fsanitize, such as address,undefined")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(cmake/BuildSettings.cmake)
+include(cmake/Dependencies.cmake)
+include(cmake/OpbridgeAddModule.cmake)
+
+add_subdirectory(kernels)
+add_subdirectory(graph)
+if(OPBRIDGE_BUILD_BRIDGE)
+  add_subdirectory(bridge)
+endif()
+if(OPBRIDGE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+
+include(cmake/Package.cmake)

@@ -1,0 +1,23 @@
+// The compilers on this machine, and the commands that build a module with them.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "graph/codegen/compile_cache.h"
+
+namespace opbridge {
+
+using Command = std::vector<std::string>;
+
+/// The command for one of the request's sources, without its input and output files. The compiler
+/// is $CXX or c++, and for CUDA $CUDACXX or nvcc. Throws Error if that is missing.
+[[nodiscard]] Command compile_command(const BuildRequest& request,
+                                      const std::filesystem::path& source);
+
+[[nodiscard]] Command link_command(const BuildRequest& request,
+                                   const std::vector<std::string>& objects,
+                                   const std::string& output);
+
+}  // namespace opbridge

@@ -1,0 +1,39 @@
+// Files, with errors that name them.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace opbridge {
+
+/// Owns a file descriptor.
+class File {
+ public:
+  /// Takes the result of a call such as `open`. Throws Error, naming `name`, if that failed.
+  File(int descriptor, std::string name);
+  File(File&& other) noexcept
+      : descriptor_(std::exchange(other.descriptor_, -1)), name_(std::move(other.name_)) {}
+  File& operator=(File&&) = delete;
+  ~File();
+
+  /// For reading. Refuses folders, pipes and devices, which could block for ever.
+  static File open(const std::filesystem::path& path);
+
+  [[nodiscard]] int descriptor() const { return descriptor_; }
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] std::size_t size() const;
+
+  /// Fills all of `destination`, or throws.
+  void read_at(std::size_t offset, void* destination, std::size_t bytes) const;
+  void write(std::string_view bytes) const;
+
+ private:
+  int descriptor_;
+  std::string name_;
+};
+
+[[nodiscard]] std::string read_file(const std::filesystem::path& path);
+
+}  // namespace opbridge

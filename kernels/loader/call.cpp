@@ -1,0 +1,88 @@
+#include "kernels/loader/call.h"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "kernels/base/error.h"
+
+namespace opbridge {
+namespace {
+
+thread_local KernelCall* current_call = nullptr;
+
+}  // namespace
+
+KernelCall::KernelCall(const Host& host, DLDevice device)
+    : OpbridgeContext{
+          .size = sizeof(OpbridgeContext),
+          .stream = device.device_type == kDLCPU ? nullptr : host.current_stream(device),
+          .thread_count = [](OpbridgeContext* self) { return of(self).host_.thread_count(); },
+          .parallel_for =
+              [](OpbridgeContext* self, std::int64_t count, std::int64_t grain,
+                 OpbridgeRangeBody body,
+                 void* closure) { return of(self).run_ranges(count, grain, body, closure); },
+          .allocate_workspace = [](OpbridgeContext* self,
+                                   std::size_t bytes) { return of(self).workspace(bytes); },
+          .set_error =
+              [](OpbridgeContext* self, const char* message) {
+                of(self).report(message == nullptr ? "" : message);
+              },
+      },
+      host_(host),
+      device_(device),
+      previous_device_(device.device_type == kDLCPU ? device : host.exchange_device(device)),
+      outer_(std::exchange(current_call, this)) {}
+
+KernelCall::~KernelCall() {
+  current_call = outer_;
+  if (previous_device_.device_id == device_.device_id) return;
+  try {
+    static_cast<void>(host_.exchange_device(previous_device_));
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // Only a broken driver refuses a device that was current before, and its next use will say so.
+  }
+}
+
+KernelCall* KernelCall::current() { return current_call; }
+
+std::string KernelCall::take_error() {
+  if (error_.empty()) return concat("it returned ", status_, " and gave no reason");
+  return std::exchange(error_, {});
+}
+
+void KernelCall::report(std::string_view message) noexcept {
+  const std::scoped_lock lock(mutex_);
+  if (error_.empty()) error_ = message;
+}
+
+void* KernelCall::workspace(std::size_t bytes) noexcept {
+  try {
+    Buffer buffer = host_.allocate(std::max<std::size_t>(bytes, 1), device_);
+    const std::scoped_lock lock(mutex_);
+    return workspaces_.emplace_back(std::move(buffer)).data;
+  } catch (const std::exception& error) {
+    report(concat("cannot allocate a workspace of ", bytes, " bytes: ", error.what()));
+    return nullptr;
+  }
+}
+
+int KernelCall::run_ranges(std::int64_t count, std::int64_t grain, OpbridgeRangeBody body,
+                           void* closure) noexcept {
+  struct Job {
+    KernelCall* call;
+    OpbridgeRangeBody body;
+    void* closure;
+    std::atomic<int> status = 0;
+  } job{this, body, closure};
+  const Host::RangeBody run_one = [](void* erased, std::int64_t begin, std::int64_t end) {
+    Job& self = *static_cast<Job*>(erased);
+    KernelCall* const outer = std::exchange(current_call, self.call);
+    if (const int status = self.body(self.closure, begin, end); status != 0) self.status = status;
+    current_call = outer;
+  };
+  if (count > 0) host_.parallel_for(count, std::max<std::int64_t>(grain, 1), run_one, &job);
+  return job.status;
+}
+
+}  // namespace opbridge

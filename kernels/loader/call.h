@@ -1,0 +1,67 @@
+// The state around running kernels: device, stream, workspaces and error text.
+#pragma once
+
+#include <opbridge/abi.h>
+
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kernels/loader/host.h"
+
+namespace opbridge {
+
+/// Valid for as long as the Module that it came from.
+struct Kernel {
+  OpbridgeKernel function = nullptr;
+  bool takes_context = false;
+};
+
+/// Selects a device for its lifetime, and runs any number of kernels there, one after another.
+class KernelCall : private OpbridgeContext {
+ public:
+  KernelCall(const Host& host, DLDevice device);
+  KernelCall(const KernelCall&) = delete;
+  KernelCall& operator=(const KernelCall&) = delete;
+  ~KernelCall();
+
+  /// False if the kernel failed; `take_error` then says why. Workspaces are freed either way.
+  [[nodiscard]] bool run(const Kernel& kernel, OpbridgeValue* arguments, int* codes, int count) {
+    OpbridgeValue result{};
+    int result_code = kOpbridgeNull;
+    OpbridgeContext* context = kernel.takes_context ? this : nullptr;
+    status_ = kernel.function(arguments, codes, count, &result, &result_code, context);
+    workspaces_.clear();
+    if (status_ == 0) error_.clear();
+    return status_ == 0;
+  }
+
+  [[nodiscard]] std::string take_error();
+
+  /// The innermost call that this thread is working for, or null. It is how services reach the call
+  /// when the kernel's ABI has no context.
+  [[nodiscard]] static KernelCall* current();
+
+  /// The rest may be called from any thread that works for the kernel. The first error is kept.
+  void report(std::string_view message) noexcept;
+
+  /// Null, with the error reported, on failure.
+  [[nodiscard]] void* workspace(std::size_t bytes) noexcept;
+
+ private:
+  static KernelCall& of(OpbridgeContext* context) { return *static_cast<KernelCall*>(context); }
+  int run_ranges(std::int64_t count, std::int64_t grain, OpbridgeRangeBody body,
+                 void* closure) noexcept;
+
+  const Host& host_;
+  DLDevice device_;
+  DLDevice previous_device_;
+  KernelCall* outer_ = nullptr;
+  int status_ = 0;
+  std::mutex mutex_;
+  std::vector<Buffer> workspaces_;
+  std::string error_;
+};
+
+}  // namespace opbridge

@@ -1,0 +1,78 @@
+#include "kernels/loader/module.h"
+
+#include <mutex>
+
+#include "kernels/base/cpu.h"
+#include "kernels/base/error.h"
+#include "kernels/loader/tvm_abi.h"
+
+namespace opbridge {
+
+std::shared_ptr<const Module> Module::open(const std::filesystem::path& path) {
+  return open(LibraryImage::read(path));
+}
+
+std::shared_ptr<const Module> Module::open(std::unique_ptr<const LibraryImage> image) {
+  static std::mutex mutex;
+  static std::vector<std::weak_ptr<const Module>> known;
+  const std::scoped_lock lock(mutex);
+  std::erase_if(known, [](const auto& weak) { return weak.expired(); });
+  for (const auto& weak : known) {
+    auto module = weak.lock();
+    if (module && module->library_.image().bytes() == image->bytes()) return module;
+  }
+  std::shared_ptr<const Module> module(new Module(std::move(image)));
+  known.emplace_back(module);
+  return module;
+}
+
+Module::Module(std::unique_ptr<const LibraryImage> image) : library_(std::move(image)) {
+  for (const auto& [symbol, facts] : library_.image().elf().exports) {
+    if (!facts.is_function || symbol == "opbridge_manifest" || symbol == "opbridge_entry") continue;
+    kernels_.emplace(symbol, reinterpret_cast<OpbridgeKernel>(library_.symbol(symbol)));
+  }
+  if (void* describe = library_.symbol("opbridge_manifest")) {
+    const char* text = reinterpret_cast<decltype(&opbridge_manifest)>(describe)();
+    add_manifest_kernels(manifest_.emplace(parse_manifest(text == nullptr ? "" : text, name())));
+  } else {
+    provide_tvm_services(library_);
+  }
+}
+
+void Module::add_manifest_kernels(const Manifest& manifest) {
+  const auto entry = reinterpret_cast<decltype(&opbridge_entry)>(library_.symbol("opbridge_entry"));
+  std::map<std::string, int> best_level;
+  for (const Manifest::Variant& variant : manifest.variants) {
+    const OpbridgeKernel kernel = entry == nullptr ? nullptr : entry(variant.entry);
+    if (kernel == nullptr) {
+      refuse(name(), ": its manifest lists ", variant.symbol, ", but opbridge_entry(",
+             variant.entry, ") does not give it.");
+    }
+    int& best = best_level[variant.symbol];
+    if (variant.cpu_level > cpu_level() || variant.cpu_level <= best) continue;
+    best = variant.cpu_level;
+    kernels_[variant.symbol] = kernel;
+  }
+  for (const Manifest::Variant& variant : manifest.variants) {
+    if (best_level[variant.symbol] != 0) continue;
+    refuse(name(), ": ", variant.symbol, " needs x86-64-v", variant.cpu_level,
+           ", but this processor is x86-64-v", cpu_level(), ". Rebuild the module for it.");
+  }
+}
+
+std::optional<Kernel> Module::find(std::string_view name) const {
+  const auto found = kernels_.find(name);
+  if (found == kernels_.end()) return std::nullopt;
+  return Kernel{found->second, manifest_.has_value()};
+}
+
+std::vector<std::string> Module::kernel_names(std::string_view prefix) const {
+  std::vector<std::string> names;
+  for (auto at = kernels_.lower_bound(prefix); at != kernels_.end(); ++at) {
+    if (!at->first.starts_with(prefix)) break;
+    names.push_back(at->first);
+  }
+  return names;
+}
+
+}  // namespace opbridge

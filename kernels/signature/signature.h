@@ -1,0 +1,138 @@
+// One op's parsed signature. docs/signatures.md has the language.
+//
+// The dispatcher schema, the argument checks, output allocation and the meta kernel all read this,
+// so they cannot disagree.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "kernels/base/dtype.h"
+
+namespace opbridge {
+
+inline constexpr std::size_t kMaxSignatureBytes = 16384;
+/// Parameters and outputs together, and separately the arguments of a call clause.
+inline constexpr std::size_t kMaxParameters = 128;
+inline constexpr std::size_t kMaxDTypeVariables = 8;
+inline constexpr std::size_t kMaxExtentVariables = 64;
+/// Axes written out in one shape.
+inline constexpr std::size_t kMaxAxes = 16;
+/// Numbers, variables and parentheses in one extent.
+inline constexpr std::size_t kMaxExtentTerms = 64;
+
+using Literal = std::variant<std::int64_t, double, bool>;
+
+/// An integer expression. The last term is the root, and operands come before their users.
+struct Extent {
+  enum class Op : std::uint8_t { kNumber, kVariable, kAdd, kSubtract, kMultiply, kDivide, kModulo };
+  struct Term {
+    Op op = Op::kNumber;
+    /// The number, or an index into Signature::variables.
+    std::int64_t value = 0;
+    std::size_t left = 0;
+    std::size_t right = 0;
+  };
+
+  std::vector<Term> terms;
+  std::string text;
+  std::size_t position = 0;
+};
+
+/// An input or an output.
+struct Parameter {
+  enum class Kind : std::uint8_t { kTensor, kInt, kFloat, kBool };
+
+  std::string name;
+  /// Of the name in Signature::text, in bytes.
+  std::size_t position = 0;
+  Kind kind = Kind::kTensor;
+  std::optional<Literal> default_value;
+
+  /// A tensor has a fixed dtype, or else `variable` indexes Signature::dtype_variables.
+  /// For an int, `variable` indexes Signature::variables.
+  std::optional<DType> dtype;
+  std::size_t variable = 0;
+
+  /// Whether the shape starts with `...`. `extents` are the axes after it.
+  bool leading = false;
+  std::vector<Extent> extents;
+
+  bool optional = false;
+  bool mut = false;
+  bool saved = false;
+  bool nograd = false;
+  bool zeros = false;
+  bool strided = false;
+
+  /// For an optional output: the input whose presence decides.
+  std::size_t present_with = 0;
+
+  [[nodiscard]] bool is_tensor() const { return kind == Kind::kTensor; }
+};
+
+constexpr Parameter::Kind kind_of(const Literal& literal) {
+  if (std::holds_alternative<bool>(literal)) return Parameter::Kind::kBool;
+  return std::holds_alternative<double>(literal) ? Parameter::Kind::kFloat : Parameter::Kind::kInt;
+}
+
+/// One argument of the kernel.
+struct CallArgument {
+  enum class Source : std::uint8_t { kParameter, kVariable, kLiteral };
+  Source source = Source::kParameter;
+  std::size_t index = 0;
+  Literal literal;
+};
+
+/// One axis of one input. It gives `unknown` its value if that has none yet, and is then checked.
+struct BindStep {
+  std::size_t parameter = 0;
+  std::size_t axis = 0;
+  std::optional<std::size_t> unknown;
+};
+
+enum class Autocast : std::uint8_t { kPromote, kLower, kFloat32 };
+
+struct Signature {
+  std::string name;
+  /// As written, without the name, and with each run of white space made one space.
+  std::string text;
+
+  /// Inputs, then outputs.
+  std::vector<Parameter> parameters;
+  std::size_t input_count = 0;
+
+  std::vector<std::string> dtype_variables;
+  /// Extent variables and int parameters.
+  std::vector<std::string> variables;
+  std::vector<BindStep> bind_steps;
+
+  /// The kernel's name before mangling, and its arguments, whether or not there was a call clause.
+  std::string symbol;
+  std::vector<CallArgument> call;
+
+  bool rowwise = false;
+  bool broadcast = false;
+  std::size_t alignment = 64;
+  Autocast autocast = Autocast::kPromote;
+
+  [[nodiscard]] bool is_output(std::size_t parameter) const { return parameter >= input_count; }
+  [[nodiscard]] bool is_written(std::size_t parameter) const {
+    return is_output(parameter) || parameters[parameter].mut;
+  }
+  [[nodiscard]] std::optional<std::size_t> find(std::string_view parameter_name) const;
+};
+
+/// Parses `[name] (parameters) -> (outputs) [= call] [@decorators]`. A name in the text wins over
+/// `default_name`. Throws Error, showing the line with a caret, if no op could have this signature.
+[[nodiscard]] Signature parse_signature(std::string_view default_name, std::string_view text);
+
+/// Whether `text` is ASCII letters, digits and underscores, and does not start with a digit.
+[[nodiscard]] bool is_identifier(std::string_view text);
+
+}  // namespace opbridge
