@@ -31,3 +31,4 @@ function(opbridge_add_tests name folder)
 endfunction()
 
 opbridge_add_tests(kernels_test kernels)
+opbridge_add_tests(graph_test graph)

@@ -13,7 +13,7 @@ thread_local KernelCall* current_call = nullptr;
 
 }  // namespace
 
-KernelCall::KernelCall(const Host& host, DLDevice device)
+KernelCall::KernelCall(const Host& host, DLDevice device, Workspaces* workspaces)
     : OpbridgeContext{
           .size = sizeof(OpbridgeContext),
           .stream = device.device_type == kDLCPU ? nullptr : host.current_stream(device),
@@ -32,7 +32,8 @@ KernelCall::KernelCall(const Host& host, DLDevice device)
       host_(host),
       device_(device),
       previous_device_(device.device_type == kDLCPU ? device : host.exchange_device(device)),
-      outer_(std::exchange(current_call, this)) {}
+      outer_(std::exchange(current_call, this)),
+      workspaces_(workspaces == nullptr ? own_workspaces_ : *workspaces) {}
 
 KernelCall::~KernelCall() {
   current_call = outer_;
@@ -58,9 +59,7 @@ void KernelCall::report(std::string_view message) noexcept {
 
 void* KernelCall::workspace(std::size_t bytes) noexcept {
   try {
-    Buffer buffer = host_.allocate(std::max<std::size_t>(bytes, 1), device_);
-    const std::scoped_lock lock(mutex_);
-    return workspaces_.emplace_back(std::move(buffer)).data;
+    return workspaces_.take(host_, bytes, device_);
   } catch (const std::exception& error) {
     report(concat("cannot allocate a workspace of ", bytes, " bytes: ", error.what()));
     return nullptr;

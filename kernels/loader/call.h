@@ -6,9 +6,9 @@
 #include <mutex>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "kernels/loader/host.h"
+#include "kernels/loader/workspaces.h"
 
 namespace opbridge {
 
@@ -21,18 +21,19 @@ struct Kernel {
 /// Selects a device for its lifetime, and runs any number of kernels there, one after another.
 class KernelCall : private OpbridgeContext {
  public:
-  KernelCall(const Host& host, DLDevice device);
+  /// Workspaces are freed with the call, unless the caller lends a set that outlives it.
+  KernelCall(const Host& host, DLDevice device, Workspaces* workspaces = nullptr);
   KernelCall(const KernelCall&) = delete;
   KernelCall& operator=(const KernelCall&) = delete;
   ~KernelCall();
 
-  /// False if the kernel failed; `take_error` then says why. Workspaces are freed either way.
+  /// False if the kernel failed; `take_error` then says why. Workspaces end either way.
   [[nodiscard]] bool run(const Kernel& kernel, OpbridgeValue* arguments, int* codes, int count) {
     OpbridgeValue result{};
     int result_code = kOpbridgeNull;
     OpbridgeContext* context = kernel.takes_context ? this : nullptr;
     status_ = kernel.function(arguments, codes, count, &result, &result_code, context);
-    workspaces_.clear();
+    workspaces_.give_back_all();
     if (status_ == 0) error_.clear();
     return status_ == 0;
   }
@@ -49,10 +50,18 @@ class KernelCall : private OpbridgeContext {
   /// Null, with the error reported, on failure.
   [[nodiscard]] void* workspace(std::size_t bytes) noexcept;
 
- private:
-  static KernelCall& of(OpbridgeContext* context) { return *static_cast<KernelCall*>(context); }
+  /// Ends a workspace before the kernel does. False if `data` is not one.
+  bool free_workspace(void* data) noexcept { return workspaces_.give_back(data); }
+
+  /// As the context's `parallel_for`.
   int run_ranges(std::int64_t count, std::int64_t grain, OpbridgeRangeBody body,
                  void* closure) noexcept;
+
+  [[nodiscard]] const Host& host() const { return host_; }
+  [[nodiscard]] DLDevice device() const { return device_; }
+
+ private:
+  static KernelCall& of(OpbridgeContext* context) { return *static_cast<KernelCall*>(context); }
 
   const Host& host_;
   DLDevice device_;
@@ -60,7 +69,8 @@ class KernelCall : private OpbridgeContext {
   KernelCall* outer_ = nullptr;
   int status_ = 0;
   std::mutex mutex_;
-  std::vector<Buffer> workspaces_;
+  Workspaces own_workspaces_;
+  Workspaces& workspaces_;
   std::string error_;
 };
 
