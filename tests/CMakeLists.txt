@@ -32,3 +32,4 @@ endfunction()
 
 opbridge_add_tests(kernels_test kernels)
 opbridge_add_tests(graph_test graph)
+add_subdirectory(kernels/simd)
