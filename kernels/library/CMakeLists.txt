@@ -1,3 +1,5 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB sources CONFIGURE_DEPENDS cpu/*.cpp)
 opbridge_add_module(opbridge_ops CPU_LEVELS 3 4 SOURCES ${sources})
+target_include_directories(opbridge_ops PRIVATE ${PROJECT_SOURCE_DIR})
+target_compile_options(opbridge_ops PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno>)
 install(TARGETS opbridge_ops DESTINATION lib)
