@@ -115,8 +115,7 @@ void check_output(const Signature& signature, const Parameter& output, const Kno
 }
 
 std::size_t deciding_input(const Signature& signature, const Parameter& output) {
-  const auto input =
-      output.name.starts_with("grad_") ? signature.find(output.name.substr(5)) : std::nullopt;
+  const auto input = signature.find_differentiated(output.name);
   if (!input || signature.is_output(*input) || !signature.parameters[*input].optional) {
     fail(signature, output.position,
          "an optional output must be named grad_b, where b is an optional parameter");

@@ -126,6 +126,10 @@ struct Signature {
     return is_output(parameter) || parameters[parameter].mut;
   }
   [[nodiscard]] std::optional<std::size_t> find(std::string_view parameter_name) const;
+  /// For "grad_x", the index of `x`.
+  [[nodiscard]] std::optional<std::size_t> find_differentiated(std::string_view gradient) const {
+    return gradient.starts_with("grad_") ? find(gradient.substr(5)) : std::nullopt;
+  }
 };
 
 /// Parses `[name] (parameters) -> (outputs) [= call] [@decorators]`. A name in the text wins over

@@ -1,0 +1,86 @@
+"""Times contestants side by side, and prints tables."""
+
+import ctypes
+import gc
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+Work = Callable[[], object]
+
+
+def pin_allocator() -> None:
+    """Stop glibc from returning large buffers to the system, whose page faults swamp the work."""
+    trim_threshold, mmap_max = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    libc.mallopt(mmap_max, 0)
+
+
+def _seconds_per_call(work: Work, calls: int, synchronize: Work) -> float:
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    synchronize()
+    return (time.perf_counter() - start) / calls
+
+
+def compare(
+    contestants: Mapping[str, Work],
+    *,
+    rounds: int = 15,
+    round_seconds: float = 0.02,
+    synchronize: Work = lambda: None,
+) -> dict[str, float]:
+    """The median seconds per call of each. They take turns, so that drift reaches all alike."""
+    calls = {}
+    for name, work in contestants.items():
+        work()
+        estimate = _seconds_per_call(work, 3, synchronize)
+        calls[name] = max(1, round(round_seconds / estimate))
+    samples: dict[str, list[float]] = {name: [] for name in contestants}
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(rounds):
+            for name, work in contestants.items():
+                work()  # Takes the caches back from the contestant before.
+                samples[name].append(_seconds_per_call(work, calls[name], synchronize))
+    finally:
+        gc.enable()
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """As Markdown. Floats get three significant digits."""
+
+    def cell(value: object) -> str:
+        if not isinstance(value, float):
+            return str(value)
+        return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
+
+    print(f"\n### {title}\n")
+    print("| " + " | ".join(header) + " |")
+    print("|" + "---|" * len(header))
+    for row in rows:
+        print("| " + " | ".join(map(cell, row)) + " |", flush=True)
+
+
+def print_machine() -> None:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    parts = [
+        next(names, platform.machine()),
+        torch.backends.cpu.get_cpu_capability(),
+        f"{torch.get_num_threads()} threads",
+        f"PyTorch {torch.__version__}",
+        f"Python {platform.python_version()}",
+    ]
+    if torch.cuda.is_available():
+        parts.append(torch.cuda.get_device_name())
+    print(", ".join(parts))

@@ -1,0 +1,42 @@
+# PyTorch's own CMake package is not used: it demands a CUDA toolkit whenever PyTorch has CUDA.
+file(STRINGS ${OPBRIDGE_TORCH_DIR}/version.py version_line REGEX "^__version__")
+string(REGEX MATCH "[0-9]+\\.[0-9]+" torch_version "${version_line}")
+if(torch_version VERSION_LESS 2.11)
+  message(FATAL_ERROR "opbridge needs PyTorch 2.11 or newer, but found ${torch_version}.")
+endif()
+
+add_library(opbridge_torch INTERFACE)
+target_include_directories(opbridge_torch SYSTEM INTERFACE ${OPBRIDGE_TORCH_DIR}/include)
+target_compile_definitions(opbridge_torch INTERFACE AT_PER_OPERATOR_HEADERS)
+target_link_directories(opbridge_torch INTERFACE ${OPBRIDGE_TORCH_DIR}/lib)
+target_link_libraries(opbridge_torch INTERFACE c10 torch_cpu)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ops/compiler_guard.py)
+file(READ ops/compiler_guard.py guard_source)
+file(CONFIGURE OUTPUT compiler_guard_source.h @ONLY CONTENT
+     "inline constexpr const char* kCompilerGuardSource = R\"python(@guard_source@)python\";\n")
+
+file(GLOB sources CONFIGURE_DEPENDS backends/*.cpp graphs/*.cpp host/*.cpp ops/*.cpp)
+add_library(opbridge_core SHARED ${sources})
+target_include_directories(opbridge_core PUBLIC ${PROJECT_SOURCE_DIR} PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(opbridge_core PUBLIC opbridge_torch opbridge::kit PRIVATE opbridge_graph opbridge_json)
+# Compiled for OpenMP but not linked to it: the calls must reach the runtime that PyTorch loaded, or
+# there would be two pools of threads.
+target_compile_options(opbridge_core PRIVATE -fopenmp)
+
+add_library(opbridge SHARED plugin/plugin.cpp)
+target_compile_definitions(opbridge PRIVATE OPBRIDGE_TORCH_VERSION="${torch_version}")
+target_link_libraries(opbridge PRIVATE opbridge_torch ${CMAKE_DL_LIBS})
+
+file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)
+Python_add_library(_native MODULE WITH_SOABI ${sources})
+target_link_libraries(_native PRIVATE opbridge_core torch_python)
+
+set_target_properties(opbridge opbridge_core _native PROPERTIES
+                      INSTALL_RPATH "$ORIGIN;$ORIGIN/lib;$ORIGIN/../../torch/lib")
+file(CONFIGURE OUTPUT _build_info.py CONTENT "TORCH_VERSION = \"${torch_version}\"\n")
+install(TARGETS opbridge opbridge_core DESTINATION lib)
+install(TARGETS _native DESTINATION .)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_build_info.py DESTINATION .)

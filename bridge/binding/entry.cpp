@@ -1,0 +1,169 @@
+#include "bridge/binding/entry.h"
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <structmember.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+namespace opbridge {
+namespace {
+
+struct Argument {
+  c10::TypeKind kind;
+  /// Interned, as the keywords in a call are.
+  pybind11::object name;
+  std::optional<c10::IValue> fallback;
+};
+
+struct Target {
+  c10::OperatorHandle handle;
+  std::vector<Argument> arguments;
+};
+
+struct Entry {
+  PyObject header;
+  vectorcallfunc vectorcall;
+  PyObject* attributes;
+  /// The OpOverload, which takes every call that is not plain.
+  PyObject* overload;
+  Target* target;
+};
+
+/// False for anything that needs PyTorch's own parser: subclasses, symbols and mistakes.
+bool push(c10::TypeKind kind, PyObject* value, torch::jit::Stack& stack) {
+  if (kind == c10::TypeKind::TensorType || kind == c10::TypeKind::OptionalType) {
+    if (THPVariable_CheckExact(value)) return stack.emplace_back(THPVariable_Unpack(value)), true;
+    return value == Py_None && kind == c10::TypeKind::OptionalType && (stack.emplace_back(), true);
+  }
+  if (kind == c10::TypeKind::BoolType) {
+    return PyBool_Check(value) && (stack.emplace_back(value == Py_True), true);
+  }
+  if (PyFloat_CheckExact(value)) {
+    return kind == c10::TypeKind::FloatType && (stack.emplace_back(PyFloat_AS_DOUBLE(value)), true);
+  }
+  if (!PyLong_CheckExact(value)) return false;
+  int overflow = 0;
+  const std::int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
+  stack.push_back(kind == c10::TypeKind::FloatType ? c10::IValue(static_cast<double>(number))
+                                                   : c10::IValue(number));
+  return overflow == 0;
+}
+
+bool parse(const Target& target, PyObject* const* values, std::size_t positional,
+           PyObject* keywords, torch::jit::Stack& stack) {
+  const Py_ssize_t keyword_count = keywords == nullptr ? 0 : PyTuple_GET_SIZE(keywords);
+  Py_ssize_t keywords_used = 0;
+  for (const Argument& argument : target.arguments) {
+    PyObject* value = stack.size() < positional ? values[stack.size()] : nullptr;
+    for (Py_ssize_t index = 0; value == nullptr && index < keyword_count; ++index) {
+      if (PyTuple_GET_ITEM(keywords, index) != argument.name.ptr()) continue;
+      value = values[positional + index];
+      ++keywords_used;
+    }
+    if (value == nullptr && argument.fallback) {
+      stack.push_back(*argument.fallback);
+    } else if (value == nullptr || !push(argument.kind, value, stack)) {
+      return false;
+    }
+  }
+  return positional <= stack.size() && keywords_used == keyword_count;
+}
+
+PyObject* wrap(c10::IValue& result) {
+  return result.isTensor() ? THPVariable_Wrap(std::move(result).toTensor()) : Py_NewRef(Py_None);
+}
+
+PyObject* wrap_all(torch::jit::Stack& results) {
+  if (results.empty()) Py_RETURN_NONE;
+  if (results.size() == 1) return wrap(results[0]);
+  pybind11::tuple tuple(results.size());
+  for (std::size_t index = 0; index < results.size(); ++index) {
+    PyObject* item = wrap(results[index]);
+    if (item == nullptr) return nullptr;
+    PyTuple_SET_ITEM(tuple.ptr(), index, item);
+  }
+  return tuple.release().ptr();
+}
+
+PyObject* call(PyObject* self, PyObject* const* values, std::size_t flags, PyObject* keywords) {
+  HANDLE_TH_ERRORS
+  const auto* entry = reinterpret_cast<Entry*>(self);
+  torch::jit::Stack stack;
+  stack.reserve(entry->target->arguments.size());
+  if (at::impl::torch_function_mode_enabled() ||
+      !parse(*entry->target, values, PyVectorcall_NARGS(flags), keywords, stack)) {
+    return PyObject_Vectorcall(entry->overload, values, flags, keywords);
+  }
+  {
+    const pybind11::gil_scoped_release unlocked;
+    entry->target->handle.callBoxed(stack);
+  }
+  return wrap_all(stack);
+  END_HANDLE_TH_ERRORS
+}
+
+PyObject* create(PyTypeObject* type, PyObject* arguments, PyObject* /*keywords*/) {
+  HANDLE_TH_ERRORS
+  const char* name = nullptr;
+  PyObject* overload = nullptr;
+  if (PyArg_ParseTuple(arguments, "sO", &name, &overload) == 0) return nullptr;
+  auto target = std::make_unique<Target>(
+      Target{c10::Dispatcher::singleton().findSchemaOrThrow(name, ""), {}});
+  for (const c10::Argument& argument : target->handle.schema().arguments()) {
+    target->arguments.push_back({argument.type()->kind(),
+                                 pybind11::reinterpret_steal<pybind11::object>(
+                                     PyUnicode_InternFromString(argument.name().c_str())),
+                                 argument.default_value()});
+  }
+  auto* entry = reinterpret_cast<Entry*>(type->tp_alloc(type, 0));
+  if (entry == nullptr) return nullptr;
+  entry->vectorcall = call;
+  entry->overload = Py_NewRef(overload);
+  entry->target = target.release();
+  return &entry->header;
+  END_HANDLE_TH_ERRORS
+}
+
+void destroy(PyObject* self) {
+  auto* entry = reinterpret_cast<Entry*>(self);
+  PyTypeObject* type = Py_TYPE(self);
+  Py_XDECREF(entry->attributes);
+  Py_DECREF(entry->overload);
+  delete entry->target;
+  type->tp_free(self);
+  Py_DECREF(type);
+}
+
+/// Dynamo inlines the `__call__` that it finds in the type's dictionary, while CPython uses the C
+/// slot. An ordinary assignment would replace the slot too.
+PyObject* set_traced_call(PyObject* type, PyObject* function) {
+  auto* self = reinterpret_cast<PyTypeObject*>(type);
+  if (PyDict_SetItemString(self->tp_dict, "__call__", function) != 0) return nullptr;
+  PyType_Modified(self);
+  Py_RETURN_NONE;
+}
+
+}  // namespace
+
+bool add_op_type(PyObject* module) {
+  static PyMemberDef members[] = {
+      {"__vectorcalloffset__", T_PYSSIZET, offsetof(Entry, vectorcall), READONLY, nullptr},
+      {"__dictoffset__", T_PYSSIZET, offsetof(Entry, attributes), READONLY, nullptr},
+      {}};
+  static PyGetSetDef properties[] = {{"__dict__", PyObject_GenericGetDict}, {}};
+  static PyMethodDef methods[] = {{"_set_traced_call", set_traced_call, METH_O | METH_CLASS}, {}};
+  static PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
+                                {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
+                                {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+                                {Py_tp_members, members},
+                                {Py_tp_getset, properties},
+                                {Py_tp_methods, methods},
+                                {}};
+  static PyType_Spec spec{"opbridge._native.Op", sizeof(Entry), 0,
+                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL, slots};
+  const auto type = pybind11::reinterpret_steal<pybind11::object>(PyType_FromSpec(&spec));
+  return type && PyModule_AddObjectRef(module, "Op", type.ptr()) == 0;
+}
+
+}  // namespace opbridge

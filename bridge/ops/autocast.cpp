@@ -1,0 +1,61 @@
+// The autocast kernel of every op.
+#include <ATen/autocast_mode.h>
+
+#include "bridge/host/convert.h"
+#include "bridge/ops/operator.h"
+
+namespace opbridge {
+namespace {
+
+/// 8-bit floats take no part in promotion, and float64 is never narrowed.
+bool is_narrowable(c10::ScalarType type) {
+  return type == c10::kFloat || type == c10::kHalf || type == c10::kBFloat16;
+}
+
+/// What the tensors that share a dtype variable become, if they are all floating point.
+std::optional<c10::ScalarType> shared_type(const Invocation& call, std::size_t variable,
+                                           c10::ScalarType lower) {
+  std::optional<c10::ScalarType> widest;
+  bool written = false;
+  for (std::size_t index = 0; index < call.inputs().size(); ++index) {
+    const Parameter& parameter = call.signature().parameters[index];
+    const at::Tensor* tensor = tensor_in(call.inputs()[index]);
+    if (tensor == nullptr || parameter.dtype || parameter.variable != variable) continue;
+    const c10::ScalarType type = tensor->scalar_type();
+    if (!is_narrowable(type) && type != c10::kDouble) return std::nullopt;
+    widest = c10::promoteTypes(widest.value_or(type), type);
+    written |= parameter.mut;
+  }
+  const Autocast policy = call.signature().autocast;
+  if (written || widest == c10::kDouble || policy == Autocast::kPromote) return widest;
+  return policy == Autocast::kLower ? lower : c10::kFloat;
+}
+
+std::optional<c10::ScalarType> target_type(const Invocation& call, const Parameter& parameter,
+                                           c10::ScalarType lower) {
+  if (!parameter.dtype) return shared_type(call, parameter.variable, lower);
+  const c10::ScalarType declared = to_torch(*parameter.dtype);
+  const bool asked = call.signature().autocast == Autocast::kLower && is_narrowable(declared);
+  return asked || declared == c10::kFloat ? std::optional(declared) : std::nullopt;
+}
+
+}  // namespace
+
+void run_autocast(const Invocation& call) {
+  const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
+  std::vector<c10::IValue> cast(call.inputs().begin(), call.inputs().end());
+  for (std::size_t index = 0; index < cast.size(); ++index) {
+    const Parameter& parameter = call.signature().parameters[index];
+    const at::Tensor* tensor = tensor_in(call.inputs()[index]);
+    if (tensor == nullptr || parameter.mut || !is_narrowable(tensor->scalar_type())) continue;
+    if (!tensor->is_cpu() && !tensor->is_cuda()) continue;
+    const c10::DeviceType device = tensor->device().type();
+    if (const auto type = target_type(call, parameter, at::autocast::get_autocast_dtype(device))) {
+      cast[index] = at::autocast::cached_cast(*type, *tensor, device);
+    }
+  }
+  std::move(cast.begin(), cast.end(), call.inputs().begin());
+  call.handle.callBoxed(call.stack);
+}
+
+}  // namespace opbridge

@@ -1,0 +1,45 @@
+"""Run by the plugin after each load. It cannot import opbridge, which may not be installed."""
+
+import gc
+import sys
+from typing import Any, NoReturn
+
+_MARK = "+opbridge-"
+
+
+def after_load(digest: str, reloaded: bool) -> None:
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return
+    _extend_cache_key(torch.compiler.config, digest)
+    if reloaded and "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+        _stop_pending_backwards()
+
+
+def _extend_cache_key(config: Any, digest: str) -> None:
+    """The disk caches know an op only by name, and so miss a changed shape rule or backward.
+
+    Assigning the tag would reach one thread, and be lost to the user's own assignment. A property
+    extends whatever value is in force. Each config module has a class of its own.
+    """
+
+    def tag(module: Any) -> str:
+        own: str = module.__getattr__("cache_key_tag")
+        return own.partition(_MARK)[0] + _MARK + digest
+
+    type(config).cache_key_tag = property(tag)
+
+
+def _stop_pending_backwards() -> None:
+    """A compiled backward calls ops by name, and would run new kernels on an old forward."""
+
+    def stop(_gradients: object) -> NoReturn:
+        raise RuntimeError(
+            "opbridge: a kernel module was reloaded after this compiled forward ran, so its "
+            "backward may no longer match. Run the forward again."
+        )
+
+    for node in gc.get_objects():
+        if type(node).__name__ == "CompiledFunctionBackward":
+            node.register_prehook(stop)

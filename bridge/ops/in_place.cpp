@@ -1,0 +1,21 @@
+// The ADInplaceOrView kernel of ops with `mut` parameters. Nothing else would bump their version
+// counters, and autograd would then use overwritten values in silence.
+#include <ATen/core/LegacyTypeDispatch.h>
+
+#include "bridge/ops/operator.h"
+
+namespace opbridge {
+
+void run_in_place(const Invocation& call) {
+  // Before the kernel, which may write and then fail.
+  for (std::size_t index = 0; index < call.inputs().size(); ++index) {
+    const at::Tensor* tensor = tensor_in(call.inputs()[index]);
+    if (tensor != nullptr && call.signature().parameters[index].mut) {
+      tensor->unsafeGetTensorImpl()->bump_version();
+    }
+  }
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  call.handle.redispatchBoxed(call.keys & c10::after_ADInplaceOrView_keyset, &call.stack);
+}
+
+}  // namespace opbridge

@@ -1,0 +1,43 @@
+// The ops through which Python and C++ programs build and load modules.
+#include <torch/library.h>
+
+#include "bridge/ops/registry.h"
+#include "graph/codegen/compile_cache.h"
+
+namespace opbridge {
+namespace {
+
+using Dictionary = c10::Dict<std::string, std::string>;
+using Strings = std::vector<std::string>;
+
+Dictionary load_module(const std::string& path, const std::string& space,
+                       const std::optional<Dictionary>& ops) {
+  std::optional<OpTexts> given;
+  if (ops) {
+    given.emplace();
+    for (const auto& op : *ops) given->emplace(op.key(), op.value());
+  }
+  Dictionary registered;
+  for (const auto& [name, text] : register_module(Module::open(path), space, given)) {
+    registered.insert(name, text);
+  }
+  return registered;
+}
+
+std::string build(const Strings& sources, const std::string& kit_include, const Strings& flags,
+                  const Strings& cuda_flags, const Strings& link_flags) {
+  return build_module(
+      {{sources.begin(), sources.end()}, kit_include, flags, cuda_flags, link_flags});
+}
+
+TORCH_LIBRARY_FRAGMENT(opbridge, library) {
+  library.def("load_module(str path, str namespace, Dict(str, str)? ops=None) -> Dict(str, str)",
+              load_module);
+  library.def(
+      "_build_module(str[] sources, str kit_include, str[] flags, str[] cuda_flags, "
+      "str[] link_flags) -> str",
+      build);
+}
+
+}  // namespace
+}  // namespace opbridge

@@ -1,0 +1,96 @@
+// A registered op, and the kernels that stand behind it at present.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "kernels/loader/module.h"
+#include "kernels/loader/variants.h"
+#include "kernels/signature/wiring.h"
+
+namespace opbridge {
+
+struct Operator;
+
+/// One op as one load defined it. It never changes and is never freed, so calls in flight and
+/// autograd nodes may point at it across a reload.
+struct Definition {
+  Definition(std::string qualified_name, std::shared_ptr<const Module> source, Signature parsed)
+      : name(std::move(qualified_name)),
+        module(std::move(source)),
+        signature(std::move(parsed)),
+        variants(*module, signature) {}
+
+  std::string name;
+  std::shared_ptr<const Module> module;
+  Signature signature;
+  Variants variants;
+
+  /// The signatures of this op and of its chain of backwards: all that tracing can see.
+  std::string contract;
+  const Operator* op = nullptr;
+  /// Null if no backward was declared; `wiring` is then empty.
+  const Operator* backward = nullptr;
+  Wiring wiring;
+};
+
+/// The dispatcher cannot safely forget an op, so this lasts as long as the process.
+struct Operator {
+  std::string name;
+  /// Null once a reload has dropped the op.
+  std::atomic<const Definition*> definition = nullptr;
+  std::optional<c10::OperatorHandle> handle;
+  /// A private op that also returns the `saved` outputs, if there are any.
+  std::optional<c10::OperatorHandle> with_saved;
+};
+
+/// One call, as one of the dispatcher's kernels sees it.
+struct Invocation {
+  const Definition& definition;
+  const c10::OperatorHandle& handle;
+  c10::DispatchKeySet keys;
+  /// Ends with the inputs. The kernel replaces them with the outputs that are returned.
+  torch::jit::Stack& stack;
+  bool returns_saved;
+
+  [[nodiscard]] const Signature& signature() const { return definition.signature; }
+
+  [[nodiscard]] std::span<c10::IValue> inputs() const {
+    return std::span(stack).last(signature().input_count);
+  }
+
+  [[nodiscard]] std::span<const Parameter> outputs() const {
+    return std::span(signature().parameters).subspan(signature().input_count);
+  }
+
+  [[nodiscard]] bool returns(const Parameter& output) const {
+    return returns_saved || !output.saved;
+  }
+
+  /// Takes a tensor for each of the signature's outputs, undefined where there is none.
+  void finish(std::span<at::Tensor> results) const {
+    torch::jit::drop(stack, signature().input_count);
+    for (std::size_t index = 0; index < results.size(); ++index) {
+      if (returns(outputs()[index])) stack.emplace_back(std::move(results[index]));
+    }
+  }
+};
+
+/// The tensor in an argument, or null for a scalar, None or an undefined tensor.
+inline const at::Tensor* tensor_in(const c10::IValue& value) {
+  return value.isTensor() && value.toTensor().defined() ? &value.toTensor() : nullptr;
+}
+
+// The dispatcher's kernels, from the outermost in. Each has a file of its own.
+void run_autocast(const Invocation& call);
+void run_batched(const Invocation& call);
+void run_autograd(const Invocation& call);
+void run_in_place(const Invocation& call);
+void run_meta(const Invocation& call);
+void run_kernel(const Invocation& call);
+
+}  // namespace opbridge

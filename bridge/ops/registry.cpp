@@ -1,0 +1,191 @@
+#include "bridge/ops/registry.h"
+
+#include <mutex>
+#include <set>
+
+#include "bridge/ops/compiler_guard.h"
+#include "bridge/ops/schema.h"
+#include "kernels/base/digest.h"
+#include "kernels/base/error.h"
+
+namespace opbridge {
+namespace {
+
+using Definitions = std::map<std::string, std::unique_ptr<Definition>>;
+
+/// Traced graphs become Python source, in which these could not follow `torch.ops.`.
+bool is_usable_in_python(const std::string& name) {
+  constexpr std::string_view kTaken =
+      " False None True and as assert async await break class continue def del elif else except"
+      " finally for from global if import in is lambda nonlocal not or pass raise return try while"
+      " with yield name _dir ";
+  return !name.starts_with("__") && kTaken.find(" " + name + " ") == std::string_view::npos;
+}
+
+void check_namespace(const std::string& space) {
+  constexpr std::string_view kTaken =
+      " _ aten prim prims higher_order opbridge load_library loaded_libraries import_module ";
+  if (!is_identifier(space)) {
+    refuse("'", space, "' cannot name a namespace. Use ASCII letters, digits and underscores.");
+  }
+  if (!is_usable_in_python(space) || kTaken.find(" " + space + " ") != std::string_view::npos) {
+    refuse("the namespace '", space, "' is reserved. Choose another.");
+  }
+}
+
+std::vector<Signature> signatures_of(const Module& module, const std::optional<OpTexts>& ops) {
+  if (const auto& manifest = module.manifest()) {
+    if (ops) refuse(module.name(), ": it carries its own signatures. Leave out 'ops'.");
+    if (manifest->ops.empty()) refuse(module.name(), ": it exports no op. Add an OPBRIDGE_EXPORT.");
+    return manifest->ops;
+  }
+  if (!ops || ops->empty()) {
+    refuse(module.name(), ": it has no manifest. Export its kernels with OPBRIDGE_EXPORT, or give ",
+           "their signatures as 'ops'.");
+  }
+  std::vector<Signature> signatures;
+  for (const auto& [name, text] : *ops) {
+    const Signature& signature = signatures.emplace_back(parse_signature(name, text));
+    if (signature.name == name) continue;
+    refuse(name, ": its signature starts with another name, ", signature.name, ". Remove that; to ",
+           "call a kernel of that name, end with '= ", signature.name, "'.");
+  }
+  return signatures;
+}
+
+[[noreturn]] void refuse_without_kernel(const Definition& definition) {
+  constexpr std::size_t kMostListed = 20;
+  std::vector<std::string> names = definition.module->kernel_names();
+  if (names.size() > kMostListed) {
+    names.resize(kMostListed);
+    names.emplace_back("...");
+  }
+  refuse(definition.name, ": ", definition.module->name(), " has no kernel named ",
+         definition.signature.symbol, ", alone or followed by a dtype and rank for each tensor.\n",
+         "  It exports: ", join(names));
+}
+
+Definitions define(const std::shared_ptr<const Module>& module, const std::string& space,
+                   const std::optional<OpTexts>& ops) {
+  Definitions definitions;
+  for (Signature& signature : signatures_of(*module, ops)) {
+    const std::string name = concat(space, "::", signature.name);
+    if (!is_usable_in_python(signature.name))
+      refuse(name, ": that name is reserved. Rename the op.");
+    auto definition = std::make_unique<Definition>(name, module, std::move(signature));
+    if (!definition->variants.any()) refuse_without_kernel(*definition);
+    definitions.emplace(name, std::move(definition));
+  }
+  // Last to first, so that each backward is complete before its forward.
+  for (auto at = definitions.rbegin(); at != definitions.rend(); ++at) {
+    Definition& forward = *at->second;
+    forward.contract = forward.signature.text;
+    const auto backward = definitions.find(forward.name + "_backward");
+    if (backward == definitions.end()) continue;
+    forward.wiring = wire(forward.signature, backward->second->signature);
+    forward.contract += "\n" + backward->second->contract;
+  }
+  return definitions;
+}
+
+class Registry {
+ public:
+  /// Returns whether the kernels behind an existing op changed.
+  bool install(const std::string& space, Definitions definitions) {
+    const std::scoped_lock lock(mutex_);
+    std::set<std::string> claimed;
+    for (const auto& [name, definition] : definitions) {
+      for (const c10::FunctionSchema& schema : schemas_of(space, definition->signature)) {
+        check(schema, name, claimed);
+      }
+    }
+    for (const auto& [name, definition] : definitions) {
+      Operator& op = operators_[name];
+      if (op.name.empty()) op.name = name;
+      const std::vector<c10::FunctionSchema> schemas = schemas_of(space, definition->signature);
+      if (!op.handle) op.handle = declare(schemas.front(), op);
+      if (!op.with_saved && schemas.size() > 1) op.with_saved = declare(schemas.back(), op);
+    }
+    return publish(space, definitions);
+  }
+
+  /// Of every signature in force, whatever order they were loaded in.
+  std::string digest() {
+    const std::scoped_lock lock(mutex_);
+    std::string all;
+    for (const auto& [name, op] : operators_) {
+      if (const Definition* definition = op.definition) all += name + definition->contract + '\0';
+    }
+    return digest_of(all);
+  }
+
+ private:
+  void check(const c10::FunctionSchema& schema, const std::string& owner,
+             std::set<std::string>& claimed) const {
+    const auto existing = c10::Dispatcher::singleton().findSchema(schema.operator_name());
+    const auto op = operators_.find(owner);
+    const bool is_ours = op != operators_.end() &&
+                         (existing == op->second.handle || existing == op->second.with_saved);
+    if (!claimed.insert(schema.name()).second || (existing && !is_ours)) {
+      refuse(schema.name(), ": another op already has this name. Use a new namespace.");
+    }
+    if (existing && existing->schema() != schema) {
+      refuse(owner, ": its schema has changed, and PyTorch cannot replace one. Load the module ",
+             "under a new namespace, or restart the process.\n  was: ", existing->schema(),
+             "\n  now: ", schema);
+    }
+  }
+
+  bool publish(const std::string& space, Definitions& definitions) {
+    bool changed = false;
+    std::set<const Module*> replaced;
+    for (auto& [name, definition] : definitions) {
+      Operator& op = operators_.at(name);
+      if (const Definition* old = op.definition) {
+        if (old->module == definition->module && old->contract == definition->contract) continue;
+        if (old->module != definition->module) replaced.insert(old->module.get());
+        changed = true;
+      }
+      definition->op = &op;
+      if (definitions.contains(name + "_backward")) {
+        definition->backward = &operators_.at(name + "_backward");
+      }
+      op.definition = kept_.emplace_back(std::move(definition)).get();
+    }
+    // What is left of a replaced module would go on running old code.
+    for (auto& [name, op] : operators_) {
+      const Definition* old = op.definition;
+      if (old != nullptr && name.starts_with(space + "::") &&
+          replaced.contains(old->module.get())) {
+        op.definition = nullptr;
+      }
+    }
+    return changed;
+  }
+
+  std::mutex mutex_;
+  std::map<std::string, Operator> operators_;
+  std::vector<std::unique_ptr<Definition>> kept_;
+};
+
+Registry& registry() {
+  static auto* const instance = new Registry;
+  return *instance;
+}
+
+}  // namespace
+
+OpTexts register_module(const std::shared_ptr<const Module>& module, const std::string& space,
+                        const std::optional<OpTexts>& ops) {
+  check_namespace(space);
+  Definitions definitions = define(module, space, ops);
+  OpTexts texts;
+  for (const auto& [name, definition] : definitions) {
+    texts.emplace(definition->signature.name, definition->signature.text);
+  }
+  const bool reloaded = registry().install(space, std::move(definitions));
+  guard_compiler([] { return registry().digest(); }, reloaded);
+  return texts;
+}
+
+}  // namespace opbridge
