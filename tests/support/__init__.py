@@ -1,20 +1,25 @@
 """What the Python tests share."""
 
+import functools
 import itertools
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
 import pytest
 import torch
 
+import opbridge
+
 ROOT = Path(__file__).parents[2]
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 _numbers = itertools.count()
+_modules = tempfile.TemporaryDirectory(prefix="opbridge-test-")
 
 
 def fresh_namespace():
@@ -28,3 +33,16 @@ def run_python(code, *arguments, cwd=None, **environment):
     result = subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout.strip()
+
+
+@functools.cache
+def built_module(source, *flags):
+    """Builds a module as a user would by hand, with nothing but the installed headers."""
+    source = ROOT / source
+    output = Path(_modules.name) / f"{source.stem}{next(_numbers)}.so"
+    compiler = ["cc"] if source.suffix == ".c" else ["c++", "-std=c++20"]
+    include = ["-I", opbridge.include_dir()]
+    subprocess.run(
+        [*compiler, "-shared", "-fPIC", *include, source, "-o", output, *flags], check=True
+    )
+    return output
