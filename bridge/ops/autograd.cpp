@@ -114,6 +114,10 @@ void record(const Invocation& call) {
 void run_autograd(const Invocation& call) {
   if (needs_history(call)) {
     record(call);
+  } else if (const c10::DispatchKey next =
+                 (call.keys & c10::after_autograd_keyset).highestPriorityTypeId();
+             next == c10::DispatchKey::CPU || next == c10::DispatchKey::CUDA) {
+    run_kernel(call);  // Where a second dispatch would arrive.
   } else {
     run_below_autograd(call, call.handle);
   }

@@ -1,5 +1,6 @@
 // The CPU and CUDA kernel of every op: presents PyTorch's tensors as the signature promises.
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 
 #include "bridge/host/torch_host.h"
@@ -54,7 +55,10 @@ class Call {
       const Parameter& output = call_.outputs()[index];
       if (!bound_->exists(output)) continue;
       outputs[index] = allocate(bound_.shape_of(output), bound_.dtype_of(output), bound_.device());
-      if (output.zeros) outputs[index].zero_();
+      if (output.zeros) {
+        const at::AutoDispatchBelowADInplaceOrView guard;
+        outputs[index].zero_();
+      }
       slots_[inputs.size() + index].tensor = &outputs[index];
     }
     if (has_work()) {
@@ -132,6 +136,7 @@ class Call {
 
   [[nodiscard]] at::Tensor compact_copy(const Parameter& parameter,
                                         const at::Tensor& tensor) const {
+    const at::AutoDispatchBelowADInplaceOrView guard;
     const Shape shape = full_shape(parameter, tensor);
     if (signature_.alignment <= kAlignment) {
       return allocate(shape, tensor.scalar_type(), bound_.device()).copy_(tensor);
@@ -149,6 +154,44 @@ class Call {
     const std::size_t alignment = std::max(signature_.alignment, tensor.itemsize());
     if ((reinterpret_cast<std::uintptr_t>(data) & (alignment - 1)) != 0) return false;
 
+    const bool is_plain = is_compact_as_seen(parameter, tensor);
+    if (!is_plain && !rearrange(slot, parameter, tensor)) return false;
+    const c10::IntArrayRef sizes = is_plain ? tensor.sizes() : slot.sizes;
+    const c10::IntArrayRef strides = is_plain ? tensor.strides() : slot.strides;
+
+    const DType dtype = dtype_of(parameter, bound_->dtypes());
+    const bool is_ours = variant_.kernel.takes_context;
+    slot.view = {.data = data,
+                 .device = to_dlpack(bound_.device()),
+                 .ndim = static_cast<std::int32_t>(sizes.size()),
+                 .dtype = is_ours ? to_dlpack(dtype) : tvm_dtype(dtype),
+                 .shape = const_cast<std::int64_t*>(sizes.data()),
+                 .strides = is_ours || parameter.strided ? const_cast<std::int64_t*>(strides.data())
+                                                         : nullptr,
+                 .byte_offset = 0};
+    return true;
+  }
+
+  /// Whether the tensor's own sizes and strides are those that the kernel should see.
+  [[nodiscard]] bool is_compact_as_seen(const Parameter& parameter,
+                                        const at::Tensor& tensor) const {
+    const c10::IntArrayRef sizes = tensor.sizes();
+    const c10::IntArrayRef strides = tensor.strides();
+    const std::span<const std::int64_t> leading =
+        bound_->leading().first(parameter.leading ? bound_->leading().size() : 0);
+    if (sizes.size() != leading.size() + parameter.extents.size()) return false;
+    if (parameter.leading && leading.size() != variant_.leading_rank) return false;
+    std::int64_t stride = 1;
+    for (std::size_t axis = sizes.size(); axis-- > 0;) {
+      if (strides[axis] != stride || (axis < leading.size() && sizes[axis] != leading[axis]))
+        return false;
+      stride *= sizes[axis];
+    }
+    return true;
+  }
+
+  /// Fills the slot's sizes and strides. False if the kernel cannot take this layout.
+  bool rearrange(Slot& slot, const Parameter& parameter, const at::Tensor& tensor) const {
     slot.sizes = full_shape(parameter, tensor);
     const std::int64_t count = c10::multiply_integers(slot.sizes);
     const bool compact = count == 0 || (count == tensor.numel() && tensor.is_contiguous());
@@ -165,23 +208,14 @@ class Call {
       if (compact || slot.sizes[axis] == 1) slot.strides[axis] = stride;
       stride = slot.strides[axis] * slot.sizes[axis];
     }
-
-    const DType dtype = dtype_of(parameter, bound_->dtypes());
-    const bool is_ours = variant_.kernel.takes_context;
-    slot.view = {.data = data,
-                 .device = to_dlpack(bound_.device()),
-                 .ndim = static_cast<std::int32_t>(slot.sizes.size()),
-                 .dtype = is_ours ? to_dlpack(dtype) : tvm_dtype(dtype),
-                 .shape = slot.sizes.data(),
-                 .strides = is_ours || parameter.strided ? slot.strides.data() : nullptr,
-                 .byte_offset = 0};
     return true;
   }
 
   /// Flattens or pads `...` to the variant's rank. False if the strides do not flatten.
   bool fit_leading_axes(Slot& slot) const {
     const std::span<const std::int64_t> leading = bound_->leading();
-    if (variant_.leading_rank >= leading.size()) {
+    if (variant_.leading_rank == leading.size()) return true;
+    if (variant_.leading_rank > leading.size()) {
       slot.sizes.insert(slot.sizes.begin(), variant_.leading_rank - leading.size(), 1);
       slot.strides.insert(slot.strides.begin(), variant_.leading_rank - leading.size(), 0);
       return true;
@@ -240,7 +274,9 @@ class Call {
   void copy_back() const {
     for (std::size_t index = 0; index < slots_.size(); ++index) {
       const Slot& slot = slots_[index];
-      if (slot.copy.defined() && signature_.is_written(index)) slot.tensor->copy_(slot.copy);
+      if (!slot.copy.defined() || !signature_.is_written(index)) continue;
+      const at::AutoDispatchBelowADInplaceOrView guard;
+      slot.tensor->copy_(slot.copy);
     }
   }
 

@@ -1,0 +1,55 @@
+"""The examples, and every Python block of the README and the manual, run as written."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def run_example(name, *arguments):
+    command = [sys.executable, ROOT / "examples" / name, *arguments]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def test_a_users_own_op():
+    assert "passes gradcheck: True" in run_example("softplus/run.py")
+
+
+def test_the_demo_learns_with_the_loss_curve_of_pytorch():
+    output = run_example("train_llama.py", "--steps", "12")
+    first, last, _ = map(float, re.search(r"^opbridge +(\d.*)", output, re.M)[1].split())
+    assert last < first - 1
+    assert float(re.search(r"at most (\S+)\.", output)[1]) < 1e-3
+
+
+def test_fine_tuning_a_pretrained_model():
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    output = run_example("finetune_smollm.py", "--steps", "2")
+    plain, ours = ([*map(float, row.split())] for row in re.findall(r"losses: (.*)", output))
+    assert len(ours) == 2
+    assert ours == pytest.approx(plain, abs=2e-3)
+
+
+def test_the_readme_opens_with_the_example():
+    assert (ROOT / "examples/softplus/softplus.cpp").read_text() in (ROOT / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_the_manual(page, tmp_path):
+    """A block's info string may end with a file name, under which it is saved first."""
+    blocks = re.findall(r"^```(\w+) *(\S*)\n(.*?)^```", page.read_text(), re.M | re.S)
+    for _, name, text in blocks:
+        if name:
+            (tmp_path / name).write_text(text)
+    run_python("\n".join(text for kind, _, text in blocks if kind == "python"), cwd=tmp_path)
