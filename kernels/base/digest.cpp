@@ -29,11 +29,7 @@ std::uint64_t mix(std::uint64_t lane, std::uint64_t word) {
   return std::rotl(lane + word * kPrime2, 31) * kPrime1;
 }
 
-std::uint64_t take_stripes(std::string_view& bytes, std::uint64_t seed) {
-  std::array lanes{seed + kPrime1 + kPrime2, seed + kPrime2, seed, seed - kPrime1};
-  while (bytes.size() >= sizeof(lanes)) {
-    for (std::uint64_t& lane : lanes) lane = mix(lane, take<std::uint64_t>(bytes));
-  }
+std::uint64_t merge(const std::array<std::uint64_t, 4>& lanes) {
   std::uint64_t hash = std::rotl(lanes[0], 1) + std::rotl(lanes[1], 7) + std::rotl(lanes[2], 12) +
                        std::rotl(lanes[3], 18);
   for (const std::uint64_t lane : lanes) hash = (hash ^ mix(0, lane)) * kPrime1 + kPrime4;
@@ -42,9 +38,34 @@ std::uint64_t take_stripes(std::string_view& bytes, std::uint64_t seed) {
 
 }  // namespace
 
-std::uint64_t xxh64(std::string_view bytes, std::uint64_t seed) {
-  const std::uint64_t length = bytes.size();
-  std::uint64_t hash = (length >= 32 ? take_stripes(bytes, seed) : seed + kPrime5) + length;
+Xxh64::Xxh64(std::uint64_t seed)
+    : lanes_{seed + kPrime1 + kPrime2, seed + kPrime2, seed, seed - kPrime1} {}
+
+void Xxh64::take_stripes(std::string_view& bytes) {
+  std::array lanes = lanes_;  // A copy, which `bytes` cannot alias, stays in registers.
+  while (bytes.size() >= kStripe) {
+    for (std::uint64_t& lane : lanes) lane = mix(lane, take<std::uint64_t>(bytes));
+  }
+  lanes_ = lanes;
+}
+
+void Xxh64::add(std::string_view bytes) {
+  const std::size_t kept = length_ % kStripe;
+  length_ += bytes.size();
+  if (kept != 0) {
+    const std::size_t added = bytes.copy(&rest_[kept], kStripe - kept);
+    bytes.remove_prefix(added);
+    std::string_view stripe(rest_.data(), kept + added);
+    take_stripes(stripe);
+  }
+  take_stripes(bytes);
+  bytes.copy(rest_.data(), kStripe);
+}
+
+std::uint64_t Xxh64::value() const {
+  // Before the first stripe, the third lane is still the seed.
+  std::uint64_t hash = (length_ >= kStripe ? merge(lanes_) : lanes_[2] + kPrime5) + length_;
+  std::string_view bytes(rest_.data(), length_ % kStripe);
   while (bytes.size() >= 8) {
     hash = std::rotl(hash ^ mix(0, take<std::uint64_t>(bytes)), 27) * kPrime1 + kPrime4;
   }
@@ -55,6 +76,12 @@ std::uint64_t xxh64(std::string_view bytes, std::uint64_t seed) {
   hash = (hash ^ hash >> 33) * kPrime2;
   hash = (hash ^ hash >> 29) * kPrime3;
   return hash ^ hash >> 32;
+}
+
+std::uint64_t xxh64(std::string_view bytes, std::uint64_t seed) {
+  Xxh64 hash(seed);
+  hash.add(bytes);
+  return hash.value();
 }
 
 std::string digest_of(std::string_view bytes) {

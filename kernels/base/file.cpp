@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <random>
 #include <system_error>
 
 #include "kernels/base/error.h"
@@ -64,6 +65,29 @@ std::string read_file(const std::filesystem::path& path) {
   std::string bytes(file.size(), '\0');
   file.read_at(0, bytes.data(), bytes.size());
   return bytes;
+}
+
+void replace_file(const std::filesystem::path& path, std::span<const std::string_view> pieces) {
+  namespace fs = std::filesystem;
+  std::error_code absent;
+  const fs::file_status old = fs::status(path, absent);
+  if (fs::exists(old) && !fs::is_regular_file(old)) {
+    refuse(path.string(), ": it is not a regular file, so it cannot be replaced.");
+  }
+  const fs::path target = fs::exists(old) ? fs::canonical(path) : path;
+  std::random_device random;
+  const fs::path draft = target.parent_path() / concat(".opbridge-", random(), random());
+  const File file(::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666),
+                  path.string());
+  try {
+    if (fs::exists(old)) fs::permissions(draft, old.permissions());
+    for (const std::string_view piece : pieces) file.write(piece);
+    if (fsync(file.descriptor()) != 0) refuse_errno(file.name(), "write");
+    if (rename(draft.c_str(), target.c_str()) != 0) refuse_errno(file.name(), "replace");
+  } catch (...) {
+    unlink(draft.c_str());
+    throw;
+  }
 }
 
 }  // namespace opbridge

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -35,5 +36,8 @@ class File {
 };
 
 [[nodiscard]] std::string read_file(const std::filesystem::path& path);
+
+/// Afterwards `path` holds all of `pieces`, or, if this throws or the process dies, what it held.
+void replace_file(const std::filesystem::path& path, std::span<const std::string_view> pieces);
 
 }  // namespace opbridge

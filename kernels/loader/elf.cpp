@@ -2,6 +2,7 @@
 
 #include <elf.h>
 
+#include <algorithm>
 #include <cstring>
 #include <vector>
 
@@ -36,10 +37,13 @@ class Reader {
     return records;
   }
 
-  [[nodiscard]] std::string_view text(const Elf64_Shdr& strings, std::uint64_t offset) const {
+  [[nodiscard]] std::string_view text(const Elf64_Shdr& strings, std::uint64_t offset) {
     const std::string_view all = slice(strings.sh_offset, strings.sh_size);
     const std::size_t end = all.find('\0', offset);
     if (end == std::string_view::npos) damaged();
+    // Names may share their ends, but a file whose names overlap this much is not from a linker.
+    text_bytes_ += end - offset;
+    if (text_bytes_ > 8 * image_.size()) damaged();
     return all.substr(offset, end - offset);
   }
 
@@ -50,6 +54,7 @@ class Reader {
  private:
   std::string_view image_;
   const std::string& name_;
+  std::size_t text_bytes_ = 0;
 };
 
 Elf64_Ehdr read_header(const Reader& reader, std::string_view image, const std::string& name) {
@@ -67,21 +72,49 @@ Elf64_Ehdr read_header(const Reader& reader, std::string_view image, const std::
   return header;
 }
 
-void read_symbols(const Reader& reader, const Elf64_Shdr& section, const Elf64_Shdr& strings,
+using Sections = std::vector<Elf64_Shdr>;
+
+std::optional<std::size_t> offset_of(const Reader& reader, const Elf64_Sym& symbol,
+                                     const Sections& sections) {
+  if (symbol.st_shndx >= sections.size()) return std::nullopt;
+  const Elf64_Shdr& home = sections[symbol.st_shndx];
+  const std::uint64_t inside = symbol.st_value - home.sh_addr;
+  if (home.sh_type != SHT_PROGBITS || inside > home.sh_size ||
+      symbol.st_size > home.sh_size - inside) {
+    return std::nullopt;
+  }
+  static_cast<void>(reader.slice(home.sh_offset, home.sh_size));
+  return home.sh_offset + inside;
+}
+
+void read_symbols(Reader& reader, const Elf64_Shdr& section, const Sections& sections,
                   ElfInfo& info) {
-  for (const Elf64_Sym& symbol : reader.table<Elf64_Sym>(section.sh_offset, section.sh_size)) {
-    if (symbol.st_shndx == SHN_UNDEF || ELF64_ST_BIND(symbol.st_info) == STB_LOCAL) continue;
+  const auto symbols = reader.table<Elf64_Sym>(section.sh_offset, section.sh_size);
+  for (std::size_t at = 0; at < symbols.size(); ++at) {
+    const Elf64_Sym& symbol = symbols[at];
+    if (ELF64_ST_BIND(symbol.st_info) == STB_LOCAL) continue;
+    std::string name(reader.text(sections[section.sh_link], symbol.st_name));
+    if (symbol.st_shndx == SHN_UNDEF) {
+      info.imports.push_back({std::move(name), section.sh_offset + at * sizeof(symbol)});
+      continue;
+    }
     const int type = ELF64_ST_TYPE(symbol.st_info);
-    info.exports.emplace(reader.text(strings, symbol.st_name),
-                         ElfSymbol{type == STT_FUNC || type == STT_GNU_IFUNC, symbol.st_size});
+    info.exports.emplace(std::move(name),
+                         ElfSymbol{type == STT_FUNC || type == STT_GNU_IFUNC, symbol.st_size,
+                                   offset_of(reader, symbol, sections)});
   }
 }
 
-void read_dynamic(const Reader& reader, const Elf64_Shdr& section, const Elf64_Shdr& strings,
+void read_dynamic(Reader& reader, const Elf64_Shdr& section, const Sections& sections,
                   ElfInfo& info) {
-  for (const Elf64_Dyn& entry : reader.table<Elf64_Dyn>(section.sh_offset, section.sh_size)) {
+  const auto entries = reader.table<Elf64_Dyn>(section.sh_offset, section.sh_size);
+  for (std::size_t at = 0; at < entries.size(); ++at) {
+    const Elf64_Dyn& entry = entries[at];
     if (entry.d_tag != DT_RUNPATH && entry.d_tag != DT_RPATH && entry.d_tag != DT_NEEDED) continue;
-    const std::string_view path = reader.text(strings, entry.d_un.d_val);
+    const std::string_view path = reader.text(sections[section.sh_link], entry.d_un.d_val);
+    if (entry.d_tag == DT_NEEDED) {
+      info.libraries.push_back({std::string(path), section.sh_offset + at * sizeof(entry)});
+    }
     info.uses_origin |= path.find("$ORIGIN") != std::string_view::npos ||
                         path.find("${ORIGIN}") != std::string_view::npos;
   }
@@ -90,7 +123,7 @@ void read_dynamic(const Reader& reader, const Elf64_Shdr& section, const Elf64_S
 }  // namespace
 
 ElfInfo read_elf(std::string_view image, const std::string& name) {
-  const Reader reader(image, name);
+  Reader reader(image, name);
   const Elf64_Ehdr header = read_header(reader, image, name);
   for (const Elf64_Phdr& segment :
        reader.table<Elf64_Phdr>(header.e_phoff, header.e_phnum * sizeof(Elf64_Phdr))) {
@@ -101,11 +134,11 @@ ElfInfo read_elf(std::string_view image, const std::string& name) {
   if (sections.empty()) refuse(name, ": its section table was removed. Use plain strip on it.");
 
   ElfInfo info;
-  for (const Elf64_Shdr& section : sections) {
-    if (section.sh_type != SHT_DYNSYM && section.sh_type != SHT_DYNAMIC) continue;
-    if (section.sh_link >= sections.size()) reader.damaged();
-    const auto read = section.sh_type == SHT_DYNSYM ? read_symbols : read_dynamic;
-    read(reader, section, sections[section.sh_link], info);
+  for (const Elf64_Word type : {SHT_DYNSYM, SHT_DYNAMIC}) {
+    const auto section = std::ranges::find(sections, type, &Elf64_Shdr::sh_type);
+    if (section == sections.end()) continue;
+    if (section->sh_link >= sections.size()) reader.damaged();
+    (type == SHT_DYNSYM ? read_symbols : read_dynamic)(reader, *section, sections, info);
   }
   return info;
 }

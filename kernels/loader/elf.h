@@ -4,19 +4,32 @@
 #include <cstddef>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace opbridge {
 
 struct ElfSymbol {
   bool is_function = false;
   std::size_t size = 0;
+  /// Where its bytes are in the file. Empty for a variable that has none there.
+  std::optional<std::size_t> offset;
+};
+
+/// Something that the dynamic linker must find for the library.
+struct ElfNeed {
+  std::string name;
+  /// Where the Elf64_Sym or Elf64_Dyn that asks for it is in the file.
+  std::size_t record_offset = 0;
 };
 
 struct ElfInfo {
   /// The library's own exports, never those of the libraries that it links.
   std::map<std::string, ElfSymbol, std::less<>> exports;
+  std::vector<ElfNeed> imports;
+  std::vector<ElfNeed> libraries;
   /// Whether it finds its dependencies relative to its own folder.
   bool uses_origin = false;
 };

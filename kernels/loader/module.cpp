@@ -19,14 +19,18 @@ std::shared_ptr<const Module> Module::open(std::unique_ptr<const LibraryImage> i
   std::erase_if(known, [](const auto& weak) { return weak.expired(); });
   for (const auto& weak : known) {
     auto module = weak.lock();
-    if (module && module->library_.image().bytes() == image->bytes()) return module;
+    if (module && module->library_.image().pieces() == image->pieces()) return module;
   }
-  std::shared_ptr<const Module> module(new Module(std::move(image)));
+  const Redirections redirections = image->elf().exports.contains("opbridge_manifest")
+                                        ? Redirections{}
+                                        : tvm_redirections(*image);
+  std::shared_ptr<const Module> module(new Module(std::move(image), redirections));
   known.emplace_back(module);
   return module;
 }
 
-Module::Module(std::unique_ptr<const LibraryImage> image) : library_(std::move(image)) {
+Module::Module(std::unique_ptr<const LibraryImage> image, const Redirections& redirections)
+    : library_(std::move(image), redirections) {
   for (const auto& [symbol, facts] : library_.image().elf().exports) {
     if (!facts.is_function || symbol == "opbridge_manifest" || symbol == "opbridge_entry") continue;
     kernels_.emplace(symbol, reinterpret_cast<OpbridgeKernel>(library_.symbol(symbol)));

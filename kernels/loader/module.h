@@ -36,7 +36,7 @@ class Module {
   [[nodiscard]] std::vector<std::string> kernel_names(std::string_view prefix = {}) const;
 
  private:
-  explicit Module(std::unique_ptr<const LibraryImage> image);
+  Module(std::unique_ptr<const LibraryImage> image, const Redirections& redirections);
   void add_manifest_kernels(const Manifest& manifest);
 
   SharedLibrary library_;

@@ -4,12 +4,16 @@
 // process would crash if a mapped file were overwritten. A copy has neither fault.
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "kernels/base/file.h"
+#include "kernels/base/source.h"
 #include "kernels/loader/elf.h"
 
 namespace opbridge {
@@ -17,9 +21,22 @@ namespace opbridge {
 /// A read-only copy of a library's bytes, in a file that has no path.
 class LibraryImage {
  public:
-  /// Both throw Error unless the bytes are a whole shared library for this processor.
+  /// Bytes that are left out, such as embedded weights. They take no memory unless they are read,
+  /// and then read as zeros.
+  struct Gap {
+    std::size_t offset = 0;
+    std::size_t size = 0;
+  };
+
+  /// Each throws Error unless the bytes are a whole shared library for this processor.
   static std::unique_ptr<LibraryImage> read(const std::filesystem::path& path);
   static std::unique_ptr<LibraryImage> copy(std::string_view bytes, std::string name);
+  /// `source` holds the bytes on both sides of the gap, joined. `path` gives $ORIGIN its meaning.
+  static std::unique_ptr<LibraryImage> read(const Source& source, Gap gap,
+                                            const std::filesystem::path& path = {});
+
+  /// Frees the memory behind `gap`, which lies inside the image. At most once.
+  void leave_out(Gap gap);
 
   LibraryImage(const LibraryImage&) = delete;
   LibraryImage& operator=(const LibraryImage&) = delete;
@@ -29,6 +46,11 @@ class LibraryImage {
   [[nodiscard]] const std::string& name() const { return file_.name(); }
   [[nodiscard]] std::string_view bytes() const { return bytes_; }
   [[nodiscard]] const ElfInfo& elf() const { return elf_; }
+  [[nodiscard]] Gap gap() const { return gap_; }
+  /// The bytes before and after the gap.
+  [[nodiscard]] std::array<std::string_view, 2> pieces() const {
+    return {bytes_.substr(0, gap_.offset), bytes_.substr(gap_.offset + gap_.size)};
+  }
 
  private:
   friend class SharedLibrary;
@@ -38,13 +60,27 @@ class LibraryImage {
   File file_;
   std::filesystem::path source_;
   std::string_view bytes_;
+  Gap gap_;
   ElfInfo elf_;
+};
+
+/// Settles some of a library's needs for that library alone, before its constructors run. Nothing
+/// enters the process's global symbols, and nothing there can take these names' place.
+struct Redirections {
+  struct Import {
+    ElfNeed symbol;
+    const void* address;
+  };
+
+  std::vector<Import> imports;
+  std::vector<ElfNeed> dropped_libraries;
 };
 
 class SharedLibrary {
  public:
   /// Runs the library's constructors. Throws Error if a dependency or a symbol is missing.
-  explicit SharedLibrary(std::unique_ptr<const LibraryImage> image);
+  explicit SharedLibrary(std::unique_ptr<const LibraryImage> image,
+                         const Redirections& redirections = {});
   SharedLibrary(const SharedLibrary&) = delete;
   SharedLibrary& operator=(const SharedLibrary&) = delete;
   ~SharedLibrary();
@@ -56,6 +92,8 @@ class SharedLibrary {
 
  private:
   std::unique_ptr<const LibraryImage> image_;
+  /// The copy that is mapped instead, if there are redirections.
+  std::optional<File> redirected_;
   void* handle_ = nullptr;
 };
 

@@ -14,6 +14,26 @@ constexpr DLDataType tvm_dtype(DType dtype) {
   return to_dlpack(dtype);
 }
 
+constexpr std::optional<DType> from_tvm(DLDataType type) {
+  for (std::size_t index = 0; index < kDTypes.size(); ++index) {
+    const DLDataType known = tvm_dtype(static_cast<DType>(index));
+    if (known.code == type.code && known.bits == type.bits && type.lanes == 1) {
+      return static_cast<DType>(index);
+    }
+  }
+  return std::nullopt;
+}
+
+/// Our function for a name in TVM's C interface, such as `TVMAPISetLastError`, or null.
+[[nodiscard]] void* tvm_service(std::string_view name);
+
+/// Binds the names that C-target and system libraries leave undefined, and drops a dependency on
+/// TVM's runtime. Throws Error, naming the symbol, if the library needs more of TVM than we have.
+[[nodiscard]] Redirections tvm_redirections(const LibraryImage& image);
+
+/// The alignment that the library's kernels may assume of tensors, in bytes.
+[[nodiscard]] std::size_t tvm_alignment(const LibraryImage& image);
+
 /// Points the library's service variables, such as `__TVMAPISetLastError`, at our functions.
 void provide_tvm_services(const SharedLibrary& library);
 
