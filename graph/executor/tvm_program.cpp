@@ -1,0 +1,127 @@
+#include "graph/executor/tvm_program.h"
+
+#include <utility>
+
+#include "graph/format/text.h"
+#include "kernels/loader/tvm_abi.h"
+
+namespace opbridge {
+namespace {
+
+constexpr std::string_view kGraphSection = "tvm/graph";
+constexpr std::string_view kNamesSection = "tvm/names";
+
+/// TVM 0.8 can put weights in the library, which then gives their data by storage id.
+const void* linked_data(const std::optional<Kernel>& lookup, std::int64_t storage_id) {
+  constexpr int kPointerCode = 3;
+  if (!lookup) return nullptr;
+  OpbridgeValue argument{.integer = storage_id};
+  OpbridgeValue result{};
+  int code = kOpbridgeInt;
+  int result_code = kOpbridgeNull;
+  const int status = lookup->function(&argument, &code, 1, &result, &result_code, nullptr);
+  return status == 0 && result_code == kPointerCode ? result.pointer : nullptr;
+}
+
+TvmArguments sort_arguments(const TvmGraph& graph, const TvmProgram::Text& text,
+                            const TvmKernels& kernels) {
+  const std::optional<Kernel> lookup = kernels.find("_lookup_linked_param");
+  TvmArguments arguments;
+  for (const std::uint32_t entry : graph.arguments) {
+    if (text.weights.contains(graph.name_of(entry))) {
+      arguments.weights.push_back(entry);
+    } else if (const void* data = linked_data(lookup, graph.entries[entry].storage_id)) {
+      arguments.linked.push_back({entry, data});
+    } else {
+      arguments.inputs.push_back(entry);
+    }
+  }
+  return arguments;
+}
+
+Program::Interface interface_of(const TvmGraph& graph, const TvmArguments& arguments,
+                                const Plan& plan) {
+  Program::Interface interface{
+      .name = plan.name, .device = plan.device, .input_count = arguments.inputs.size()};
+  for (const auto* entries : {&arguments.inputs, &arguments.weights}) {
+    for (const std::uint32_t entry : *entries) {
+      const Plan::Value& value = plan[plan.arguments[interface.arguments.size()]];
+      interface.arguments.push_back({graph.name_of(entry), value.dtype, value.shape});
+    }
+  }
+  for (const Plan::ValueId id : plan.outputs) {
+    Program::Output& output = interface.outputs.emplace_back();
+    output.dtype = plan[id].dtype;
+    for (const std::int64_t extent : plan[id].shape) {
+      output.shape.push_back({{{SizeExpression::Op::kConstant, extent}}});
+    }
+  }
+  return interface;
+}
+
+}  // namespace
+
+TvmProgram::Text TvmProgram::Text::read(const Bundle& bundle) {
+  BinaryReader names(bundle.section(kNamesSection));
+  Text text{read_graph_text(bundle.section(kGraphSection)), names.name("the module's name"), {}};
+  for (std::string& name : names.names("the weights' names")) text.weights.insert(std::move(name));
+  return text;
+}
+
+TvmProgram::TvmProgram(Text text, std::shared_ptr<const Module> module, const std::string& name,
+                       const Host& host)
+    : text_(std::move(text)), module_(std::move(module)) {
+  const auto find = [&](const std::string& function) { return module_->find(function); };
+  build({module_->name(), find, tvm_alignment(module_->library().image())}, name, host);
+}
+
+TvmProgram::TvmProgram(Text text, const TvmKernels& kernels, const std::string& name,
+                       const Host& host)
+    : text_(std::move(text)) {
+  build(kernels, name, host);
+}
+
+void TvmProgram::build(const TvmKernels& kernels, const std::string& name, const Host& host) {
+  const TvmGraph graph = parse_tvm_graph(text_.graph_json, name);
+  const TvmArguments arguments = sort_arguments(graph, text_, kernels);
+  Plan plan = plan_tvm_graph(graph, arguments, kernels, name);
+  plan.owners.push_back(module_);
+  interface_ = interface_of(graph, arguments, plan);
+  text_.weights.clear();
+  for (const Argument& weight : interface_.weights()) text_.weights.insert(weight.name);
+  executor_ = std::make_shared<const Executor>(std::move(plan), host);
+}
+
+std::shared_ptr<const Program> TvmProgram::read(const Bundle& bundle, const Host& host) {
+  return std::make_shared<const TvmProgram>(Text::read(bundle), Module::open(bundle.module(0)),
+                                            bundle.name(), host);
+}
+
+void TvmProgram::write(BundleWriter& writer) const {
+  if (!module_) {
+    refuse(interface_.name,
+           ": its kernels are linked into this program, so it cannot be saved. "
+           "Export it as a shared library instead.");
+  }
+  writer.section(kGraphSection).borrow(text_.graph_json);
+  BinaryWriter& names = writer.section(kNamesSection);
+  names.string(text_.module_name);
+  names.number(text_.weights.size());
+  for (const std::string& name : text_.weights) names.string(name);
+  writer.add_module(0, module_->library().image());
+}
+
+std::string TvmProgram::explain() const {
+  const Plan& plan = executor_->plan();
+  std::string text = concat("TVM graph ", in_quotes(text_.module_name), ": ", plan.steps.size(),
+                            " steps, an arena of ", plan.arena_bytes, " bytes\n");
+  for (const Plan::Step& step : plan.steps) {
+    std::vector<std::string> results;
+    for (const Plan::ValueId id : step.results)
+      results.push_back(type_text(name_of(plan[id].dtype), plan[id].shape));
+    text += concat("  ", step.name, " -> ", join(results), "\n");
+  }
+  return text;
+}
+
+}  // namespace opbridge

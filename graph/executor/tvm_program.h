@@ -1,0 +1,58 @@
+// A graph that TVM exported, as a Program.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <set>
+#include <string>
+
+#include "graph/executor/program.h"
+#include "graph/executor/tvm_plan.h"
+#include "graph/format/bundle.h"
+#include "kernels/loader/module.h"
+
+namespace opbridge {
+
+class TvmProgram final : public Program {
+ public:
+  static constexpr std::string_view kKind = "tvm";
+
+  /// All of it but the kernels.
+  struct Text {
+    std::string graph_json;
+    std::string module_name;
+    /// The arguments that are weights. Names that the graph lacks are dropped.
+    std::set<std::string, std::less<>> weights;
+
+    static Text read(const Bundle& bundle);
+  };
+
+  /// `host` must outlive the program. `name` starts each error message.
+  TvmProgram(Text text, std::shared_ptr<const Module> module, const std::string& name,
+             const Host& host);
+  /// For kernels that are linked into the process. Such a program cannot be saved.
+  TvmProgram(Text text, const TvmKernels& kernels, const std::string& name, const Host& host);
+
+  static std::shared_ptr<const Program> read(const Bundle& bundle, const Host& host);
+
+  [[nodiscard]] const Text& text() const { return text_; }
+
+  [[nodiscard]] const Interface& interface() const override { return interface_; }
+  [[nodiscard]] std::shared_ptr<const Executor> executor_for(
+      std::span<const DLTensor> /*arguments*/) const override {
+    return executor_;
+  }
+  [[nodiscard]] std::string_view kind() const override { return kKind; }
+  void write(BundleWriter& writer) const override;
+  [[nodiscard]] std::string explain() const override;
+
+ private:
+  void build(const TvmKernels& kernels, const std::string& name, const Host& host);
+
+  Text text_;
+  std::shared_ptr<const Module> module_;
+  Interface interface_;
+  std::shared_ptr<const Executor> executor_;
+};
+
+}  // namespace opbridge

@@ -1,0 +1,124 @@
+#include "graph/format/bundle.h"
+
+#include <utility>
+#include <vector>
+
+#include "graph/format/limits.h"
+#include "graph/format/text.h"
+#include "kernels/base/digest.h"
+
+namespace opbridge {
+namespace {
+
+struct Listing {
+  std::string name;
+  std::uint64_t bytes;
+  std::uint64_t checksum;
+};
+
+std::string module_section(std::size_t number) { return concat("module/", number); }
+
+void verify(const Source& source, std::uint64_t checksum, const std::string& what) {
+  Xxh64 hash;
+  source.for_each_chunk([&](std::string_view chunk) { hash.add(chunk); });
+  if (hash.value() == checksum) return;
+  refuse(source.name(), ": at byte ", source.start(), ": ", what,
+         " does not match its checksum. The bundle is damaged. Copy or save it again.");
+}
+
+}  // namespace
+
+BinaryWriter& BundleWriter::section(std::string_view name) { return sections_[std::string(name)]; }
+
+void BundleWriter::add_module(std::size_t number, const LibraryImage& image) {
+  BinaryWriter& writer = section(module_section(number));
+  writer.number(image.gap().offset);
+  writer.number(image.gap().size);
+  for (const std::string_view piece : image.pieces()) writer.borrow(piece);
+}
+
+std::string BundleWriter::header() const {
+  BinaryWriter writer;
+  writer.copy(kBundleMagic);
+  writer.number(kBundleVersion);
+  writer.string(kind_);
+  writer.number(sections_.size());
+  for (const auto& [name, section] : sections_) {
+    std::uint64_t bytes = 0;
+    Xxh64 hash;
+    for (const std::string_view piece : section.pieces()) {
+      bytes += piece.size();
+      hash.add(piece);
+    }
+    writer.string(name);
+    writer.number(bytes);
+    writer.number(hash.value());
+  }
+  writer.number(xxh64(writer.joined()));
+  return writer.joined();
+}
+
+std::string BundleWriter::bytes() const {
+  std::string bytes = header();
+  for (const auto& [name, section] : sections_) {
+    for (const std::string_view piece : section.pieces()) bytes += piece;
+  }
+  return bytes;
+}
+
+void BundleWriter::save(const std::filesystem::path& path) const {
+  const std::string start = header();
+  std::vector<std::string_view> pieces{start};
+  for (const auto& [name, section] : sections_) {
+    for (const std::string_view piece : section.pieces()) pieces.push_back(piece);
+  }
+  replace_file(path, pieces);
+}
+
+Bundle::Bundle(const Source& source) : name_(source.name()) {
+  BinaryReader reader(source);
+  if (!source.starts_with(kBundleMagic)) reader.fail("it is not a bundle.");
+  reader.skip(kBundleMagic.size(), "the header");
+  if (const auto version = reader.number("the version"); version != kBundleVersion) {
+    reader.fail("the bundle has format version ", version, ", and this opbridge reads version ",
+                kBundleVersion, ". Upgrade opbridge.");
+  }
+  kind_ = reader.name("the bundle's kind");
+  std::vector<Listing> listings;
+  for (std::size_t left = reader.count(3 * sizeof(std::uint64_t), "the list of sections");
+       left != 0; --left) {
+    listings.push_back({reader.name("a section's name"), reader.number("a section's size"),
+                        reader.number("a section's checksum")});
+  }
+  const Source header = source.slice(0, reader.position());
+  verify(header, reader.number("the header's checksum"), "the header");
+
+  for (const Listing& listing : listings) {
+    const std::string what = "section " + in_quotes(listing.name);
+    if (!sections_.emplace(listing.name, reader.skip(listing.bytes, what.c_str())).second) {
+      reader.fail(what, " appears twice.");
+    }
+  }
+  reader.expect_end();
+  // Last, so that a file of the wrong length is refused before it is read through.
+  for (const Listing& listing : listings) {
+    verify(section(listing.name), listing.checksum, "section " + in_quotes(listing.name));
+  }
+}
+
+const Source& Bundle::section(std::string_view name) const {
+  const auto found = sections_.find(name);
+  if (found == sections_.end()) refuse(name_, ": the bundle has no section ", in_quotes(name), ".");
+  return found->second;
+}
+
+std::unique_ptr<LibraryImage> Bundle::module(std::size_t number) const {
+  BinaryReader reader(section(module_section(number)));
+  const LibraryImage::Gap gap{reader.number("a module's gap"), reader.number("a module's gap")};
+  if (gap.offset > reader.remaining() || gap.size > limits::kTensorBytes) {
+    reader.fail("the gap in module ", number, " lies outside it.");
+  }
+  return LibraryImage::read(reader.skip(reader.remaining(), "a module"), gap);
+}
+
+}  // namespace opbridge
