@@ -20,7 +20,7 @@ file(CONFIGURE OUTPUT compiler_guard_source.h @ONLY CONTENT
 
 file(GLOB sources CONFIGURE_DEPENDS backends/*.cpp graphs/*.cpp host/*.cpp ops/*.cpp)
 add_library(opbridge_core SHARED ${sources})
-target_include_directories(opbridge_core PUBLIC ${PROJECT_SOURCE_DIR} PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(opbridge_core PUBLIC ${PROJECT_SOURCE_DIR} include PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(opbridge_core PUBLIC opbridge_torch opbridge::kit PRIVATE opbridge_graph opbridge_json)
 # Compiled for OpenMP but not linked to it: the calls must reach the runtime that PyTorch loaded, or
 # there would be two pools of threads.
@@ -30,6 +30,8 @@ add_library(opbridge SHARED plugin/plugin.cpp)
 target_compile_definitions(opbridge PRIVATE OPBRIDGE_TORCH_VERSION="${torch_version}")
 target_link_libraries(opbridge PRIVATE opbridge_torch ${CMAKE_DL_LIBS})
 
+add_library(opbridge_tvm_system_library STATIC system_library/tvm_names.cpp)
+
 file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)
 Python_add_library(_native MODULE WITH_SOABI ${sources})
 target_link_libraries(_native PRIVATE opbridge_core torch_python)
@@ -37,6 +39,9 @@ target_link_libraries(_native PRIVATE opbridge_core torch_python)
 set_target_properties(opbridge opbridge_core _native PROPERTIES
                       INSTALL_RPATH "$ORIGIN;$ORIGIN/lib;$ORIGIN/../../torch/lib")
 file(CONFIGURE OUTPUT _build_info.py CONTENT "TORCH_VERSION = \"${torch_version}\"\n")
-install(TARGETS opbridge opbridge_core DESTINATION lib)
+install(TARGETS opbridge opbridge_core opbridge_tvm_system_library DESTINATION lib)
+install(DIRECTORY include/ DESTINATION include)
+configure_file(${PROJECT_SOURCE_DIR}/cmake/OpbridgeGraphs.cmake.in OpbridgeGraphs.cmake @ONLY)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/OpbridgeGraphs.cmake DESTINATION cmake)
 install(TARGETS _native DESTINATION .)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_build_info.py DESTINATION .)

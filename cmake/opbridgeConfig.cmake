@@ -8,3 +8,6 @@ if(NOT TARGET opbridge::kit)
 endif()
 
 include(${CMAKE_CURRENT_LIST_DIR}/OpbridgeAddModule.cmake)
+if(graphs IN_LIST opbridge_FIND_COMPONENTS)
+  include(${CMAKE_CURRENT_LIST_DIR}/OpbridgeGraphs.cmake)
+endif()

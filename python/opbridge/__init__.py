@@ -1,10 +1,21 @@
 """Compiled kernels that know nothing of PyTorch, as complete PyTorch operators."""
 
 from opbridge import _installation
+from opbridge._graph import GraphModule, load_graph
 from opbridge._installation import cmake_dir, include_dir, plugin_path
 from opbridge._library import Library, load, load_source
 
 #: The bundled kernels. Loaded at once, so that exported programs and pickles can name them.
 ops = load(_installation.ROOT / "lib" / "opbridge_ops.so", namespace="opbridge_ops")
 
-__all__ = ["Library", "cmake_dir", "include_dir", "load", "load_source", "ops", "plugin_path"]
+__all__ = [
+    "GraphModule",
+    "Library",
+    "cmake_dir",
+    "include_dir",
+    "load",
+    "load_graph",
+    "load_source",
+    "ops",
+    "plugin_path",
+]

@@ -1,0 +1,183 @@
+#include "bridge/graphs/graph_op.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/functorch/PlumbingHelper.h>
+#include <ATen/ops/stack.h>
+#include <torch/library.h>
+
+#include "bridge/graphs/handle.h"
+#include "bridge/graphs/run.h"
+#include "bridge/host/convert.h"
+#include "bridge/ops/missing_gradient.h"
+#include "graph/format/text.h"
+
+namespace opbridge {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+
+Tensors run_real(const std::string& digest, at::TensorList arguments) {
+  GraphOutputs outputs = run_program(GraphHandle::find(digest)->program(), borrow(arguments));
+  return {std::make_move_iterator(outputs.begin()), std::make_move_iterator(outputs.end())};
+}
+
+struct SymbolicArithmetic {
+  at::TensorList inputs;
+
+  [[nodiscard]] c10::SymInt extent(std::int64_t input, std::int64_t axis) const {
+    return inputs.at(static_cast<std::size_t>(input)).sym_size(axis);
+  }
+
+  static c10::SymInt apply(SizeExpression::Op op, const c10::SymInt& left,
+                           const c10::SymInt& right) {
+    using enum SizeExpression::Op;
+    switch (op) {
+      case kAdd:
+        return left + right;
+      case kSubtract:
+        return left - right;
+      case kMultiply:
+        return left * right;
+      case kMin:
+        return left.min(right);
+      case kMax:
+        return left.max(right);
+      default:
+        return floor_divide(left, right);
+    }
+  }
+
+  /// SymInt's division rounds down if it is symbolic, but towards zero if it is not.
+  static c10::SymInt floor_divide(const c10::SymInt& left, const c10::SymInt& right) {
+    const auto top = left.maybe_as_int();
+    const auto bottom = right.maybe_as_int();
+    if (!top || !bottom) return left / right;
+    if (*bottom == 0) refuse("opbridge::run_graph: an output's size divides by an extent of 0.");
+    return *top / *bottom - (*top % *bottom != 0 && (*top < 0) != (*bottom < 0) ? 1 : 0);
+  }
+};
+
+at::Tensor fake_output(const Program::Output& output, at::TensorList inputs) {
+  std::vector<c10::SymInt> shape;
+  for (const SizeExpression& extent : output.shape) {
+    shape.push_back(extent.evaluate<c10::SymInt>(SymbolicArithmetic{inputs}));
+  }
+  std::vector<c10::SymInt> strides(shape.size());
+  c10::SymInt stride = 1;
+  for (std::size_t at = shape.size(); at-- != 0;) {
+    const std::size_t axis =
+        output.axis_order.empty() ? at : static_cast<std::size_t>(output.axis_order[at]);
+    strides[axis] = stride;
+    stride *= shape[axis].max(1);
+  }
+  return at::detail::empty_strided_symint_meta(shape, strides, to_torch(output.dtype));
+}
+
+Tensors run_meta(const std::string& digest, at::TensorList arguments) {
+  GraphHandle::pin(digest);  // What is being traced will outlive the module.
+  const Program::Interface& interface = GraphHandle::find(digest)->program().interface();
+  check_argument_count(interface, arguments.size());
+  for (std::size_t at = 0; at < arguments.size(); ++at) {
+    // A real tensor beside a meta one would otherwise give a result with no data, and no error.
+    if (!arguments[at].key_set().has_backend(c10::BackendComponent::MetaBit) &&
+        !arguments[at].key_set().has(c10::DispatchKey::Python)) {
+      for (std::size_t real = 0; real < arguments.size(); ++real)
+        check_argument(interface, real, arguments[real]);
+    }
+    check_traced_argument(interface, at, arguments[at]);
+  }
+  Tensors outputs;
+  for (const Program::Output& output : interface.outputs)
+    outputs.push_back(fake_output(output, arguments));
+  return outputs;
+}
+
+Tensors run_with_autograd(const std::string& digest, at::TensorList arguments) {
+  const std::shared_ptr<GraphHandle> handle = GraphHandle::find(digest);
+  const Program::Interface& interface = handle->program().interface();
+  check_argument_count(interface, arguments.size());
+  const auto no_derivative = [&](std::size_t at) {
+    return concat(interface.name, ": a derivative is needed for ",
+                  in_quotes(interface.arguments[at].name),
+                  ", but the graph has only a forward pass. Detach that tensor, or run the graph "
+                  "under torch.no_grad().");
+  };
+  std::string message;
+  for (std::size_t at = 0; at < arguments.size(); ++at) {
+    if (!arguments[at].defined()) check_argument(interface, at, arguments[at]);
+    if (arguments[at]._fw_grad(/*level=*/0).defined()) refuse(no_derivative(at));
+    if (message.empty() && arguments[at].requires_grad() && c10::GradMode::is_enabled())
+      message = no_derivative(at);
+  }
+  const Tensors outputs = [&] {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    return call_graph_op(digest, arguments);
+  }();
+  for (const at::Tensor& output : outputs) {
+    if (message.empty() || !(output.is_floating_point() || output.is_complex())) continue;
+    attach_missing_gradient(output, arguments, message);
+  }
+  return outputs;
+}
+
+/// A graph makes no promise about its rows, so it runs once for each item.
+Tensors run_batched(const std::string& digest, at::TensorList arguments) {
+  const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchBatched);
+  const auto layer = at::functorch::maybeCurrentDynamicLayer();
+  if (!layer) refuse("opbridge::run_graph: an input has escaped from the vmap that batched it.");
+  std::vector<std::pair<std::size_t, Tensors>> batched;
+  for (std::size_t at = 0; at < arguments.size(); ++at) {
+    const auto [value, axis] = at::functorch::unwrapTensorAtLevel(arguments[at], layer->layerId());
+    if (axis) batched.emplace_back(at, value.unbind(*axis));
+  }
+  if (batched.empty()) return call_graph_op(digest, arguments);
+  if (batched[0].second.empty()) refuse("opbridge::run_graph: vmap needs at least one item.");
+  Tensors item = arguments.vec();
+  std::vector<Tensors> pieces;
+  for (std::size_t number = 0; number < batched[0].second.size(); ++number) {
+    for (const auto& [at, slices] : batched) item[at] = slices[number];
+    const Tensors results = call_graph_op(digest, item);
+    pieces.resize(results.size());
+    for (std::size_t at = 0; at < results.size(); ++at) pieces[at].push_back(results[at]);
+  }
+  Tensors outputs;
+  for (const Tensors& list : pieces)
+    outputs.push_back(at::functorch::makeBatched(at::stack(list), 0, layer->layerId()));
+  return outputs;
+}
+
+std::tuple<std::string, c10::Dict<std::string, at::Tensor>> load(
+    const std::string& path, const std::optional<std::string>& module,
+    const std::optional<std::string>& params) {
+  const LoadedGraph graph = load_graph({path, module, params});
+  GraphHandle::pin(graph.handle->digest());
+  c10::Dict<std::string, at::Tensor> weights;
+  for (const Program::Argument& weight : graph.handle->program().interface().weights()) {
+    weights.insert(weight.name, graph.weights[weights.size()]);
+  }
+  return {graph.handle->digest(), weights};
+}
+
+TORCH_LIBRARY_FRAGMENT(opbridge, library) {
+  library.def(
+      "load_graph(str path, str? module=None, str? params=None) -> (str, Dict(str, Tensor))", load);
+  library.def("run_graph(str graph, Tensor[] arguments) -> Tensor[]", {at::Tag::pt2_compliant_tag});
+  library.impl("run_graph", c10::DispatchKey::CompositeExplicitAutograd, run_real);
+  library.impl("run_graph", c10::kMeta, run_meta);
+  library.impl("run_graph", c10::DispatchKey::Autograd, run_with_autograd);
+  library.impl("run_graph", c10::DispatchKey::FuncTorchBatched, run_batched);
+}
+
+}  // namespace
+
+std::vector<at::Tensor> call_graph_op(const std::string& digest, at::TensorList arguments) {
+  static const c10::OperatorHandle op =
+      c10::Dispatcher::singleton().findSchemaOrThrow("opbridge::run_graph", "");
+  torch::jit::Stack stack{digest, arguments};
+  op.callBoxed(stack);
+  return stack.back().toTensorVector();
+}
+
+}  // namespace opbridge

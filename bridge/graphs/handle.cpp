@@ -1,0 +1,139 @@
+#include "bridge/graphs/handle.h"
+
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "bridge/graphs/run.h"
+#include "bridge/host/convert.h"
+#include "bridge/host/torch_host.h"
+#include "graph/executor/describe.h"
+#include "graph/executor/tvm_program.h"
+#include "graph/format/text.h"
+#include "kernels/base/digest.h"
+
+namespace opbridge {
+namespace {
+
+/// One row for each kind of graph.
+const ProgramReaders& readers() {
+  static const ProgramReaders table{
+      {std::string(TvmProgram::kKind), TvmProgram::read},
+  };
+  return table;
+}
+
+struct Table {
+  std::mutex mutex;
+  std::multimap<std::string, std::weak_ptr<GraphHandle>> loaded;
+  std::map<std::string, std::shared_ptr<GraphHandle>> pinned;
+};
+
+Table& table() {
+  static auto* const instance = new Table;  // Never destroyed: handles may outlive main.
+  return *instance;
+}
+
+LoadedGraph with_weights(const Factory& factory, std::string digest = {}) {
+  const Program::Interface& interface = factory.program->interface();
+  if (factory.weights.size() != interface.weights().size()) {
+    refuse(interface.name, ": it was saved without its weights. Pass them as 'params'.");
+  }
+  LoadedGraph graph{GraphHandle::create(factory.program, std::move(digest)), {}};
+  for (std::size_t at = 0; at < factory.weights.size(); ++at) {
+    graph.weights.push_back(
+        read_weight(factory.weights[at], interface.weights()[at]).to(to_torch(interface.device)));
+  }
+  return graph;
+}
+
+/// The writer borrows from the result.
+std::vector<at::Tensor> add_weights(const Program& program, at::TensorList weights,
+                                    BinaryWriter& writer) {
+  const Program::Interface& interface = program.interface();
+  std::vector<at::Tensor> compact;
+  std::vector<const void*> data;
+  for (std::size_t at = 0; at < interface.weights().size(); ++at) {
+    const at::Tensor weight =
+        weights.at(at).defined() ? weights[at].resolve_conj().resolve_neg() : weights[at];
+    check_argument(interface, interface.input_count + at, weight);
+    data.push_back(compact.emplace_back(weight.cpu().contiguous()).const_data_ptr());
+  }
+  write_weights(program, data, writer);
+  return compact;
+}
+
+}  // namespace
+
+GraphHandle::GraphHandle(std::shared_ptr<const Program> program, std::string digest)
+    : program_(std::move(program)), digest_(std::move(digest)) {}
+
+GraphHandle::~GraphHandle() {
+  const std::scoped_lock lock(table().mutex);
+  auto [at, end] = table().loaded.equal_range(digest_);
+  while (at != end) at = at->second.expired() ? table().loaded.erase(at) : std::next(at);
+}
+
+std::shared_ptr<GraphHandle> GraphHandle::create(std::shared_ptr<const Program> program,
+                                                 std::string digest) {
+  if (digest.empty()) digest = digest_of(bundle_of(*program).header());
+  std::shared_ptr<GraphHandle> handle(new GraphHandle(std::move(program), std::move(digest)));
+  const std::scoped_lock lock(table().mutex);
+  table().loaded.emplace(handle->digest_, handle);
+  return handle;
+}
+
+std::shared_ptr<GraphHandle> GraphHandle::find(const std::string& digest) {
+  const std::scoped_lock lock(table().mutex);
+  for (auto [at, end] = table().loaded.equal_range(digest); at != end; ++at) {
+    if (std::shared_ptr<GraphHandle> handle = at->second.lock()) return handle;
+  }
+  refuse("opbridge::run_graph: the graph ", in_quotes(digest),
+         " is not loaded in this process. An exported program names its graph but does not hold "
+         "it: call load_graph on the graph's file first, and keep the result.");
+}
+
+void GraphHandle::pin(const std::string& digest) {
+  const std::shared_ptr<GraphHandle> handle = find(digest);
+  const std::scoped_lock lock(table().mutex);
+  table().pinned.try_emplace(digest, handle);
+}
+
+std::string GraphHandle::to_bytes() const { return bundle_of(*program_).bytes(); }
+
+std::shared_ptr<GraphHandle> GraphHandle::from_bytes(std::string_view bytes,
+                                                     const std::string& name) {
+  return create(open_bundle(Source(bytes, name), readers(), torch_host()).program);
+}
+
+void GraphHandle::save(const std::filesystem::path& path, at::TensorList weights) const {
+  BundleWriter bundle = bundle_of(*program_);
+  const std::vector<at::Tensor> borrowed =
+      add_weights(*program_, weights, bundle.section(kWeightsSection));
+  bundle.save(path);
+}
+
+void GraphHandle::save_params(const std::filesystem::path& path, at::TensorList weights) const {
+  BinaryWriter writer;
+  const std::vector<at::Tensor> borrowed = add_weights(*program_, weights, writer);
+  replace_file(path, writer.pieces());
+}
+
+LoadedGraph load_graph(const GraphFiles& files) {
+  return with_weights(open_graph(files, readers(), torch_host()));
+}
+
+LoadedGraph load_system_graph(const std::string& prefix) {
+  return with_weights(open_system_graph(prefix, torch_host()), "system library " + prefix);
+}
+
+at::Tensor read_weight(const StoredTensor& stored, const Program::Argument& argument) {
+  check_stored(stored, argument);
+  return adopt(read_stored(stored, torch_host()), {argument.dtype, argument.shape}, kCpu);
+}
+
+std::string describe(const std::string& path, bool list_nodes) {
+  return describe_file(path, list_nodes);
+}
+
+}  // namespace opbridge

@@ -1,0 +1,47 @@
+// Runs a Program on PyTorch's tensors, below the dispatcher.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "bridge/visibility.h"
+#include "graph/executor/program.h"
+
+namespace opbridge {
+
+/// Inputs, then weights. Borrowed, since counting references would cost more than the checks.
+using GraphArguments = std::span<const at::Tensor* const>;
+using GraphOutputs = c10::SmallVector<at::Tensor, 4>;
+
+/// Whether the dispatcher has nothing to add to a call from this thread: no mode, transform,
+/// tracer, special tensor or gradient.
+[[nodiscard]] OPBRIDGE_CORE_API bool can_skip_dispatcher(GraphArguments arguments);
+
+/// Checks the arguments, and copies those whose layout the plan cannot read. Under PyTorch's
+/// profiler each step is an event.
+[[nodiscard]] OPBRIDGE_CORE_API GraphOutputs run_program(const Program& program,
+                                                         GraphArguments arguments);
+
+/// The debug run. `watch` gets each step's name, its time in seconds, and copies of its results if
+/// `copy_results` is set.
+using StepWatcher = std::function<void(const std::string&, double, std::vector<at::Tensor>)>;
+OPBRIDGE_CORE_API void watch_program(const Program& program, at::TensorList arguments,
+                                     bool copy_results, const StepWatcher& watch);
+
+/// Each throws Error, naming the argument. The last serves symbolic sizes, and ignores the device.
+void check_argument_count(const Program::Interface& interface, std::size_t count);
+void check_argument(const Program::Interface& interface, std::size_t position,
+                    const at::Tensor& tensor);
+void check_traced_argument(const Program::Interface& interface, std::size_t position,
+                           const at::Tensor& tensor);
+
+/// A tensor that owns `buffer`, with the dtype, shape and strides of `value`.
+[[nodiscard]] at::Tensor adopt(Buffer buffer, const Plan::Value& value, DLDevice device);
+
+[[nodiscard]] c10::SmallVector<const at::Tensor*, 32> borrow(at::TensorList tensors);
+
+}  // namespace opbridge

@@ -1,0 +1,157 @@
+"""Whole graphs as modules."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from opbridge import _native
+from opbridge._graph_profile import Profile, profile_graph
+from opbridge._library import StrPath
+
+
+class GraphModule(nn.Module):
+    """A graph that runs in one native call. ``load_graph`` returns it.
+
+    It takes its inputs by position or by name, and returns one tensor or a tuple of them. Each call
+    reads the weights that the module has at that moment.
+    """
+
+    def __init__(self, graph: _native.Graph, weights: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._attach(graph)
+        for path, weight in zip(self._weight_paths, weights, strict=True):
+            self._add_weight(path, weight)
+
+    def _attach(self, graph: _native.Graph) -> None:
+        self._graph = graph
+        self._fast_call = graph.fast_call()
+        # Plain values, which a tracer can read.
+        self._graph_name = graph.name
+        self._digest = graph.digest
+        self._input_names = tuple(graph.input_names)
+        self._weight_paths = tuple(tuple(name.split(".")) for name in graph.weight_names)
+        self._output_count = graph.output_count
+
+    def _add_weight(self, path: Sequence[str], weight: Tensor) -> None:
+        # Straight into the dictionaries, since a weight may be named as a method is.
+        owner: Any = self
+        for name in path[:-1]:
+            if name not in owner._modules:
+                owner._modules[name] = nn.Module()
+            owner = owner._modules[name]
+        kept = owner._parameters if isinstance(weight, nn.Parameter) else owner._buffers
+        kept[path[-1]] = weight
+
+    def _weights(self) -> list[Tensor]:
+        weights = []
+        for path in self._weight_paths:
+            owner: Any = self
+            for name in path[:-1]:
+                owner = owner._modules[name]
+            leaf = path[-1]
+            weights.append(
+                owner._parameters[leaf] if leaf in owner._parameters else getattr(owner, leaf)
+            )
+        return weights
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        names = self._input_names
+        if len(args) > len(names):
+            raise self._misuse(f"it got {len(args)} inputs")
+        for name in kwargs:
+            if name not in names:
+                raise self._misuse(f"it has no input {name!r}")
+            if name in names[: len(args)]:
+                raise self._misuse(f"input {name!r} is given twice")
+        missing = [name for name in names[len(args) :] if name not in kwargs]
+        if missing:
+            listed = ", ".join(map(repr, missing))
+            raise self._misuse(f"neither the call nor a params file gives {listed}")
+        inputs = [*args, *(kwargs[name] for name in names[len(args) :])]
+        for name, value in zip(names, inputs, strict=True):
+            if not isinstance(value, (Tensor, torch.fx.Proxy)):
+                raise self._misuse(f"input {name!r} is a {type(value).__name__}, not a tensor")
+        return inputs
+
+    def _misuse(self, fault: str) -> TypeError:
+        listed = ", ".join(map(repr, self._input_names)) or "none"
+        return TypeError(f"{self._graph_name}: {fault}. Its inputs are: {listed}.")
+
+    def _flat_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        """The graph's inputs for a call. A subclass whose ``forward`` takes others overrides it."""
+        return self._bind(args, kwargs)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling():
+            result = self._fast_call(self, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        arguments = [*self._bind(args, kwargs), *self._weights()]
+        outputs = torch.ops.opbridge.run_graph.default(self._digest, arguments)
+        if self._output_count == 1:
+            return outputs[0]
+        return tuple(outputs[index] for index in range(self._output_count))
+
+    def profile(self, /, *args: Any, keep_values: bool = False, **kwargs: Any) -> Profile:
+        """Run the graph node by node, for each node's time and the first that gives a NaN.
+
+        With ``keep_values``, the result also holds a copy of everything that each node wrote.
+        """
+        arguments = [*self._flat_inputs(args, kwargs), *self._weights()]
+        return profile_graph(self._graph, arguments, keep_values)
+
+    def explain(self) -> str:
+        """The graph's steps, and the memory that a run needs."""
+        return self._graph.explain().decode(errors="backslashreplace")
+
+    def save(self, path: StrPath) -> None:
+        """Write the graph, its kernels and its current weights to one file, for ``load_graph``.
+
+        If this fails, a file that was at ``path`` is left whole.
+        """
+        self._graph.save(os.fsencode(path), self._weights())
+
+    def extra_repr(self) -> str:
+        return f"{self._graph_name!r}, inputs={self._input_names}, outputs={self._output_count}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        del state["_fast_call"]
+        return state | {"_graph": _GraphInTransit(self._graph)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._attach(state["_graph"].graph)
+
+
+class _GraphInTransit:
+    """A graph is immutable, so copies share it. A pickle holds its bundle, without the weights."""
+
+    def __init__(self, graph: _native.Graph) -> None:
+        self.graph = graph
+
+    def __deepcopy__(self, memo: object) -> "_GraphInTransit":
+        return self
+
+    def __getstate__(self) -> tuple[bytes, bytes]:
+        return self.graph.to_bytes(), os.fsencode(self.graph.name)
+
+    def __setstate__(self, state: tuple[bytes, bytes]) -> None:
+        self.graph = _native.Graph.from_bytes(*state)
+
+
+def load_graph(
+    path: StrPath, *, module: StrPath | None = None, params: StrPath | None = None
+) -> GraphModule:
+    """Load a saved bundle, a library that TVM exported, or TVM's graph JSON with its ``module``.
+
+    ``params`` is a file of weights, which add to and replace those in ``path``. The graph's other
+    arguments are its inputs. Libraries and bundles are native code: load only those that you trust.
+    """
+    module_path, params_path = (None if at is None else os.fsencode(at) for at in (module, params))
+    graph, weights = _native.load_graph(os.fsencode(path), module_path, params_path)
+    return GraphModule(graph, [nn.Parameter(weight, requires_grad=False) for weight in weights])

@@ -1,0 +1,2 @@
+#define UNDEFINED_NAMES
+#include "packed.c"  // NOLINT(bugprone-suspicious-include)
