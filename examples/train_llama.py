@@ -1,4 +1,4 @@
-"""Trains one model twice on Python's reference manual: in plain PyTorch, and with opbridge's ops."""
+"""Trains one model on Python's reference manual, in plain PyTorch and with opbridge's ops."""
 
 import argparse
 import statistics

@@ -106,7 +106,7 @@ def test_errors_name_the_cause(project, monkeypatch):
 def test_eight_processes_race_and_the_builder_is_killed(project, monkeypatch):
     # The first compiler says who started it, and hangs. Forking saves seven imports of torch.
     stuck = shlex.quote(str(project / "stuck"))
-    hang = f"if mkdir {stuck}; then echo $PPID $$ > {stuck}/t; mv {stuck}/t {stuck}/ids; exec sleep 300; fi"
+    hang = f"if mkdir {stuck}; then cd {stuck}; echo $PPID $$ > t; mv t ids; exec sleep 300; fi"
     hanging = script(project / "hanging", f'{hang}; exec {shlex.quote(os.environ["CXX"])} "$@"')
     monkeypatch.setenv("CXX", str(hanging))
     program = """
