@@ -100,7 +100,7 @@ std::vector<T> samples(std::size_t count) {
       values.insert(values.end(), {x, -x});
     }
   }
-  std::mt19937_64 random(1);
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed)
   std::uniform_real_distribution<T> unit(-1, 1);
   while (values.size() < count) {
     values.push_back(std::bit_cast<T>(static_cast<Bits>(random())));

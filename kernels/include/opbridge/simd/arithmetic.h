@@ -23,6 +23,26 @@ OPBRIDGE_SIMD_INLINE V with_sign_of(V magnitude, V sign) {
   return as<V>(as<Bits<V>>(magnitude) | sign_bit(sign));
 }
 
+/// `b` if either is NaN.
+template <class V>
+OPBRIDGE_SIMD_INLINE V larger_or_second(V a, V b) {
+  if constexpr (x86::kSse<V> && kIsFloating<V>) {
+    return x86::max(a, b);
+  } else {
+    return a > b ? a : b;
+  }
+}
+
+/// `b` if either is NaN.
+template <class V>
+OPBRIDGE_SIMD_INLINE V smaller_or_second(V a, V b) {
+  if constexpr (x86::kSse<V> && kIsFloating<V>) {
+    return x86::min(a, b);
+  } else {
+    return a < b ? a : b;
+  }
+}
+
 }  // namespace detail
 
 template <class V>
@@ -37,15 +57,14 @@ OPBRIDGE_SIMD_INLINE V abs(V x) {
   }
 }
 
-/// NaN if either is.
+/// NaN if either is. A loop runs faster with its running result as `b`.
 template <class V>
 OPBRIDGE_SIMD_INLINE V maximum(V a, V b) {
   using namespace detail;
   if constexpr (kIsOversized<V>) {
     return join(maximum(split(a).low, split(b).low), maximum(split(a).high, split(b).high));
   } else {
-    const V larger = a > b ? a : b;
-    return a == a ? larger : a;
+    return a == a ? larger_or_second(a, b) : a;
   }
 }
 
@@ -56,8 +75,7 @@ OPBRIDGE_SIMD_INLINE V minimum(V a, V b) {
   if constexpr (kIsOversized<V>) {
     return join(minimum(split(a).low, split(b).low), minimum(split(a).high, split(b).high));
   } else {
-    const V smaller = a < b ? a : b;
-    return a == a ? smaller : a;
+    return a == a ? smaller_or_second(a, b) : a;
   }
 }
 

@@ -29,7 +29,7 @@ OPBRIDGE_SIMD_INLINE V polynomial([[maybe_unused]] V x, ElementOf<V> first, Rest
 /// Keeps NaN.
 template <class V>
 OPBRIDGE_SIMD_INLINE V at_most(V x, ElementOf<V> limit) {
-  return filled<V>(limit) < x ? filled<V>(limit) : x;
+  return smaller_or_second(filled<V>(limit), x);
 }
 
 /// Adding this rounds a number to an integer, and leaves that in the sum's low bits.
@@ -117,7 +117,7 @@ OPBRIDGE_SIMD_INLINE V exp(V x) {
   } else {
     // Masked logits are common, and some processors are slow to compute their way to an underflow.
     const auto vanishes = x < filled<V>(kIsFloat<V> ? -104 : -746);
-    const Exponential<V> parts = exponential(vanishes ? V{} : at_most(x, kIsFloat<V> ? 89 : 710));
+    const Exponential<V> parts = exponential(at_most(vanishes ? V{} : x, kIsFloat<V> ? 89 : 710));
     const V y = scale(parts.fraction + 1, parts.exponent);
     return vanishes ? V{} : y;
   }
@@ -133,7 +133,7 @@ OPBRIDGE_SIMD_INLINE V expm1(V x) {
   } else if constexpr (kIsOversized<V>) {
     return join(expm1(split(x).low), expm1(split(x).high));
   } else {
-    const Exponential<V> parts = exponential(x < -20 ? filled<V>(-20) : at_most(x, 89));
+    const Exponential<V> parts = exponential(larger_or_second(filled<V>(-20), at_most(x, 89)));
     // Halved, since 2^128 is no float although results near it are.
     const V power = power_of_two(parts.exponent - 1);
     const V y = simd::fma(power, parts.fraction, power - 0.5F) * 2;

@@ -66,7 +66,8 @@ struct Codec<Half, N> {
     } else {
       const Ints magnitude = as<Ints>(v) & 0x7fffffff;
       const Ints subnormal = as<Ints>(as<Floats>(magnitude) + 0.5F) - 0x3f000000;
-      Ints narrow = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
+      const Ints rebiased = magnitude - 0x38000000;
+      Ints narrow = (rebiased + 0xfff + (magnitude >> 13 & 1)) >> 13;
       narrow = magnitude < 0x38800000 ? subnormal : narrow;
       narrow = magnitude >= 0x47800000 ? filled<Ints>(0x7c00) : narrow;
       narrow = magnitude > 0x7f800000 ? filled<Ints>(0x7e00) : narrow;

@@ -28,6 +28,9 @@ inline constexpr bool kAvx512 = kSse<V> && kRegisterBytes == 64;
 // Callers test the constants above, so other processors need no definitions.
 // clang-format off
 template <class V> V sqrt(V x);
+/// `b` if either is NaN.
+template <class V> V max(V a, V b);
+template <class V> V min(V a, V b);
 template <class V> V fma(V a, V b, V c);
 /// `Mode` is 0 for nearest even, 1 for down, 2 for up and 3 for towards zero.
 template <int Mode, class V> V round(V x);
@@ -64,11 +67,35 @@ OPBRIDGE_SIMD_INLINE V sqrt(V x) {
   return y;
 }
 
+// GCC 12 turns `a > b ? a : b` into a comparison and a blend, which take several times as long.
+#if defined(__AVX__)
+#define OPBRIDGE_TWO_OPERANDS "%2, %1, %0" : "=v"(y) : "v"(a), "v"(b)
+#else
+#define OPBRIDGE_TWO_OPERANDS "%2, %0" : "=x"(y) : "0"(a), "x"(b)
+#endif
+
+template <class V>
+OPBRIDGE_SIMD_INLINE V max(V a, V b) {
+  V y;
+  OPBRIDGE_FLOATING_ASM(OPBRIDGE_VEX "max", OPBRIDGE_TWO_OPERANDS)
+  return y;
+}
+
+template <class V>
+OPBRIDGE_SIMD_INLINE V min(V a, V b) {
+  V y;
+  OPBRIDGE_FLOATING_ASM(OPBRIDGE_VEX "min", OPBRIDGE_TWO_OPERANDS)
+  return y;
+}
+
 #if OPBRIDGE_SIMD_BYTES >= 32
 
 // Builtins, so that the compiler may choose which operand to overwrite.
 template <class V>
 OPBRIDGE_SIMD_INLINE V fma(V a, V b, V c) {
+#if __has_builtin(__builtin_elementwise_fma)
+  return __builtin_elementwise_fma(a, b, c);
+#else
   if constexpr (sizeof(V) == 32 && kIsFloat<V>) return __builtin_ia32_vfmaddps256(a, b, c);
   if constexpr (sizeof(V) == 32 && kIsDouble<V>) return __builtin_ia32_vfmaddpd256(a, b, c);
 #if OPBRIDGE_SIMD_BYTES == 64
@@ -82,6 +109,7 @@ OPBRIDGE_SIMD_INLINE V fma(V a, V b, V c) {
 #endif
   OPBRIDGE_FLOATING_ASM("vfmadd231", "%2, %1, %0" : "+v"(c) : "v"(a), "v"(b))
   return c;
+#endif
 }
 
 template <int Mode, class V>
@@ -166,6 +194,7 @@ OPBRIDGE_SIMD_INLINE void store_masked(void* to, V v, Count bytes) {
 #endif
 
 #undef OPBRIDGE_FLOATING_ASM
+#undef OPBRIDGE_TWO_OPERANDS
 #undef OPBRIDGE_VEX
 #endif
 
