@@ -24,12 +24,11 @@ struct Layout {
     int64_t innermost = 0;
     for (int tensor = 0; tensor < Count; ++tensor) found[tensor] = data[tensor];
     for (int axis = 0; axis < kMaxRank; ++axis) {
-      const bool is_last = axis + 1 == rank;
-      const int64_t outer = is_last ? 0 : position / sizes[axis];
+      if (axis >= rank) continue;
+      const int64_t outer = axis + 1 == rank ? 0 : position / sizes[axis];
       const int64_t index = position - outer * sizes[axis];
       for (int tensor = 0; tensor < Count; ++tensor) found[tensor] += index * strides[axis][tensor];
       if (axis == 0) innermost = index;
-      if (is_last) break;
       position = outer;
     }
     return innermost;

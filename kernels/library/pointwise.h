@@ -4,9 +4,9 @@
 
 #include <opbridge/kernel.h>
 
-#include "kernels/library/formulas.h"
-#include "kernels/library/layout.h"
-#include "kernels/library/signatures.h"
+#include "formulas.h"
+#include "layout.h"
+#include "signatures.h"
 
 namespace opbridge::library::inline OPBRIDGE_TARGET {
 

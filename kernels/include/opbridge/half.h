@@ -24,10 +24,14 @@ struct BFloat16 {
 
   BFloat16() = default;
   OPBRIDGE_HOST_DEVICE BFloat16(float value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#else
     const auto wide = detail::bit_cast<unsigned>(value);
     const bool is_nan = (wide & 0x7fffffffU) > 0x7f800000U;
     bits =
         static_cast<unsigned short>(is_nan ? 0x7fc0U : (wide + 0x7fffU + (wide >> 16 & 1)) >> 16);
+#endif
   }
   OPBRIDGE_HOST_DEVICE operator float() const {
     return detail::bit_cast<float>(static_cast<unsigned>(bits) << 16);
@@ -40,6 +44,9 @@ struct Half {
 
   Half() = default;
   OPBRIDGE_HOST_DEVICE Half(float value) {
+#if defined(__CUDA_ARCH__)
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#else
     const auto wide = detail::bit_cast<unsigned>(value);
     const unsigned magnitude = wide & 0x7fffffffU;
     unsigned narrow = 0;
@@ -52,8 +59,14 @@ struct Half {
       narrow = (magnitude - 0x38000000U + 0xfffU + (magnitude >> 13 & 1)) >> 13;
     }
     bits = static_cast<unsigned short>(narrow | (wide >> 16 & 0x8000U));
+#endif
   }
   OPBRIDGE_HOST_DEVICE operator float() const {
+#if defined(__CUDA_ARCH__)
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+#else
     const unsigned magnitude = bits & 0x7fffU;
     unsigned wide = (magnitude << 13) + 0x38000000U;
     if (magnitude >= 0x7c00U) wide |= 0x7f800000U;
@@ -61,6 +74,7 @@ struct Half {
       wide = detail::bit_cast<unsigned>(static_cast<float>(magnitude) * 0x1p-24F);
     }
     return detail::bit_cast<float>(wide | (bits & 0x8000U) << 16);
+#endif
   }
 };
 

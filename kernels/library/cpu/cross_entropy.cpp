@@ -2,8 +2,8 @@
 // stored.
 #include <opbridge/kernel.h>
 
-#include "kernels/library/cpu/loops.h"
-#include "kernels/library/signatures.h"
+#include "cpu/loops.h"
+#include "signatures.h"
 
 namespace opbridge::library {
 namespace {
@@ -43,9 +43,9 @@ struct Softmax {
   double sum;
 };
 
-/// Works in blocks that stay in the first-level cache. `limit` ends the memory worth prefetching.
+/// Works in blocks that stay in the first-level cache.
 template <class T>
-Softmax softmax_of(const T* logits, int64_t classes, const T* limit) {
+Softmax softmax_of(const T* logits, int64_t classes) {
   Wide<T> max = kLowest;
   double sum[1] = {};
   for (int64_t begin = 0; begin < classes; begin += kSumBlock<T>) {
@@ -55,9 +55,8 @@ Softmax softmax_of(const T* logits, int64_t classes, const T* limit) {
     if (new_max == kLowest) continue;
     if (begin > 0 && new_max != max) sum[0] *= __builtin_exp(static_cast<double>(max) - new_max);
     max = new_max;
-    const T* next = block + smaller(count, limit - block - count);
     sum_vectors<T>(count, sum, [&](auto at, auto& sums) {
-      at.prefetch(next);
+      at.prefetch(block, count);
       sums[0] += simd::exp(at.load(block, kLowest) - max);
     });
   }
@@ -79,7 +78,7 @@ void cross_entropy(Context context, In<T, 2> logits, In<int64_t, 1> target, int6
         losses[row] = 0;
         continue;
       }
-      const auto [max, sum] = softmax_of(logits[row].data(), classes, logits[end].data());
+      const auto [max, sum] = softmax_of(logits[row].data(), classes);
       softmax(row, 0) = max;
       softmax(row, 1) = 1 / sum;
       losses[row] = __builtin_log(sum) + (max - logits(row, target[row]));
@@ -95,8 +94,10 @@ void backward_row(const T* logits, int64_t classes, int64_t target, In<double, 1
                   double weight, T* grad) {
   const auto max = static_cast<Wide<T>>(softmax[0]);
   const auto scale = static_cast<Wide<T>>(softmax[1] * weight);
-  for_each_vector<T>(0, classes,
-                     [&](auto at) { at.store(grad, simd::exp(at.load(logits) - max) * scale); });
+  for_each_vector<T>(0, classes, [&](auto at) {
+    at.prefetch(logits);
+    at.store(grad, simd::exp(at.load(logits) - max) * scale);
+  });
   const double probability = __builtin_exp(logits[target] - softmax[0]) * softmax[1];
   grad[target] = static_cast<Wide<T>>(probability * weight - weight);
 }

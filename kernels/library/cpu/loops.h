@@ -4,13 +4,16 @@
 #include <opbridge/context.h>
 #include <opbridge/simd.h>
 
+#include "counts.h"
+
 namespace opbridge::library::inline OPBRIDGE_TARGET {
 
 /// Fewer elements than this are done sooner than another thread could start on them.
 inline constexpr int64_t kGrain = 16384;
 
-constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+/// The processor's own prefetching stops at each page's end.
+inline constexpr int64_t kPrefetchBytes = 2048;
+
 constexpr int64_t rows_per_grain(int64_t width) { return kGrain / (width + 1) + 1; }
 
 template <class T>
@@ -29,8 +32,12 @@ struct Whole {
     simd::store(run + index, v);
   }
 
-  /// Starts fetching the same place in a run that is needed next.
-  void prefetch(const auto* run) const { __builtin_prefetch(run + index); }
+  /// Starts fetching what lies `ahead` elements on. There need be nothing there.
+  template <class T>
+  void prefetch(const T* run, int64_t ahead = kPrefetchBytes / sizeof(T)) const {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(run + index) + ahead * sizeof(T);
+    __builtin_prefetch(reinterpret_cast<const void*>(address));
+  }
 };
 
 /// The last `count` elements of a run.
@@ -50,7 +57,7 @@ struct Part {
   void store(T* run, Lanes<T> v) const {
     simd::store(run + index, v, count);
   }
-  void prefetch(const auto* /*run*/) const {}
+  void prefetch(const auto* /*run*/, int64_t /*ahead*/ = 0) const {}
 };
 
 /// Calls `body(Whole)` and at most once `body(Part)`, to cover [begin, end).

@@ -1,8 +1,8 @@
 // The one loop behind every pointwise op on the CPU.
 #include <opbridge/kernel.h>
 
-#include "kernels/library/cpu/loops.h"
-#include "kernels/library/pointwise.h"
+#include "cpu/loops.h"
+#include "pointwise.h"
 
 namespace opbridge::library {
 namespace {
@@ -23,7 +23,10 @@ template <class T, int Inputs, int Results, class Formula>
     for_each_vector<T>(0, count, [&](auto at) {
       Lanes<T> in[Inputs];
       Lanes<T> out[Results];
-      for (int i = 0; i < Inputs; ++i) in[i] = at.load(from[i]);
+      for (int i = 0; i < Inputs; ++i) {
+        at.prefetch(from[i]);
+        in[i] = at.load(from[i]);
+      }
       formula(in, out);
       for (int i = 0; i < Results; ++i) at.store(outputs.data[i] + begin, out[i]);
     });

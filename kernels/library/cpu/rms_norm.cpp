@@ -1,8 +1,9 @@
-// rms_norm on the CPU. Each row is read from memory once, and again from the cache.
+// rms_norm on the CPU. Each row is read from memory once, while the one before it is written, and
+// again from the cache.
 #include <opbridge/kernel.h>
 
-#include "kernels/library/cpu/loops.h"
-#include "kernels/library/signatures.h"
+#include "cpu/loops.h"
+#include "signatures.h"
 
 namespace opbridge::library {
 namespace {
@@ -11,9 +12,8 @@ double inverse_rms(double sum_of_squares, int64_t width, double eps) {
   return 1 / __builtin_sqrt(sum_of_squares / static_cast<double>(width) + eps);
 }
 
-/// `ahead` is the distance to the next row, in elements.
 template <class T>
-void forward_row(const T* x, const T* weight, double eps, T* y, int64_t width, int64_t ahead) {
+void forward_row(const T* x, const T* weight, double eps, T* y, int64_t width) {
   double squares[1] = {};
   sum_vectors<T>(width, squares, [&](auto at, auto& sums) {
     const Lanes<T> value = at.load(x);
@@ -21,7 +21,7 @@ void forward_row(const T* x, const T* weight, double eps, T* y, int64_t width, i
   });
   const auto scale = static_cast<Wide<T>>(inverse_rms(squares[0], width, eps));
   for_each_vector<T>(0, width, [&](auto at) {
-    at.prefetch(x + ahead);
+    at.prefetch(x, width);
     at.store(y, at.load(x) * scale * at.load(weight));
   });
 }
@@ -31,8 +31,7 @@ void rms_norm(Context context, In<T, 2> x, In<T, 1> weight, double eps, Out<T, 2
   const int64_t width = x.size(1);
   context.parallel_for(x.size(0), rows_per_grain(width), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      forward_row(x[row].data(), weight.data(), eps, y[row].data(), width,
-                  row + 1 < end ? width : 0);
+      forward_row(x[row].data(), weight.data(), eps, y[row].data(), width);
     }
   });
 }
@@ -40,7 +39,7 @@ void rms_norm(Context context, In<T, 2> x, In<T, 1> weight, double eps, Out<T, 2
 /// Adds this row's share to `grad_weight`.
 template <class T>
 void backward_row(const T* grad_y, const T* x, const T* weight, double eps, T* grad_x,
-                  Wide<T>* grad_weight, int64_t width, int64_t ahead) {
+                  Wide<T>* grad_weight, int64_t width) {
   double totals[2] = {};
   sum_vectors<T>(width, totals, [&](auto at, auto& sums) {
     const Lanes<T> value = at.load(x);
@@ -51,8 +50,8 @@ void backward_row(const T* grad_y, const T* x, const T* weight, double eps, T* g
   const auto scale = static_cast<Wide<T>>(inverse);
   const auto along_x = static_cast<Wide<T>>(totals[1] * inverse / static_cast<double>(width));
   for_each_vector<T>(0, width, [&](auto at) {
-    at.prefetch(x + ahead);
-    at.prefetch(grad_y + ahead);
+    at.prefetch(x, width);
+    at.prefetch(grad_y, width);
     const Lanes<T> normal = at.load(x) * scale;
     const Lanes<T> grad = at.load(grad_y);
     at.store(grad_weight, simd::fma(grad, normal, at.load(grad_weight)));
@@ -82,7 +81,7 @@ void rms_norm_backward(Context context, In<T, 2> grad_y, In<T, 2> x, In<T, 1> we
       for (int64_t i = 0; i < width; ++i) recent[i] = 0;
       for (const int64_t stop = smaller(row + kBatch, end); row < stop; ++row) {
         backward_row(grad_y[row].data(), x[row].data(), weight.data(), eps, grad_x[row].data(),
-                     recent, width, row + 1 < end ? width : 0);
+                     recent, width);
       }
       for (int64_t i = 0; i < width; ++i) totals[i] += recent[i];
     }

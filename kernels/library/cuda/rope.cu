@@ -1,0 +1,83 @@
+// Rotary position embedding on CUDA.
+#include <opbridge/cuda.h>
+
+#include "counts.h"
+#include "signatures.h"
+
+namespace opbridge::library {
+namespace {
+
+constexpr int kThreads = 128;
+/// A thread applies its angles to this many heads, so that it mostly loads x and not angles.
+constexpr int kHeads = 4;
+
+/// Maps each pair (x[i], x[pairs + i]) through a 2 x 2 matrix, or through its transpose.
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads)
+    rope_kernel(StridedIn<T, 4> x, In<T, 2> cos, In<T, 2> sin, Out<T, 4> y, bool transposed) {
+  using Pack = cuda::Pack<T, N>;
+  const int64_t pairs = x.size(3) / 2;
+  const int64_t groups = divide_up(x.size(1), kHeads);
+  const int64_t row = cuda::thread_index() / (pairs / N);
+  const int64_t low = cuda::thread_index() % (pairs / N) * N;
+  const int64_t high = pairs + low;
+  const int64_t at = row % x.size(2);
+  const int64_t first = row / x.size(2) % groups * kHeads;
+  const int64_t batch = row / x.size(2) / groups;
+  if (batch >= x.size(0)) return;
+
+  const auto heads = static_cast<int>(smaller(kHeads, x.size(1) - first));
+  Pack a[kHeads];
+  Pack b[kHeads];
+#pragma unroll
+  for (int head = 0; head < kHeads; ++head) {
+    if (head >= heads) break;
+    a[head] = Pack::load(&x(batch, first + head, at, low));
+    b[head] = Pack::load(&x(batch, first + head, at, high));
+  }
+  const Pack cos_low = Pack::load(&cos(at, low));
+  const Pack cos_high = Pack::load(&cos(at, high));
+  const Pack sin_low = Pack::load(&sin(at, transposed ? high : low));
+  const Pack sin_high = Pack::load(&sin(at, transposed ? low : high));
+  const Wide<T> sign = transposed ? -1 : 1;
+#pragma unroll
+  for (int head = 0; head < kHeads; ++head) {
+    if (head >= heads) break;
+#pragma unroll
+    for (int lane = 0; lane < N; ++lane) {
+      const Wide<T> u = a[head].values[lane];
+      const Wide<T> v = b[head].values[lane];
+      a[head].values[lane] = u * cos_low.values[lane] - v * (sign * sin_low.values[lane]);
+      b[head].values[lane] = v * cos_high.values[lane] + u * (sign * sin_high.values[lane]);
+    }
+    a[head].store(&y(batch, first + head, at, low));
+    b[head].store(&y(batch, first + head, at, high));
+  }
+}
+
+template <class T, bool Transposed = false>
+void rope(Context context, StridedIn<T, 4> x, In<T, 2> cos, In<T, 2> sin, Out<T, 4> y) {
+  using Pack = cuda::Pack<T>;
+  const int64_t pairs = x.size(3) / 2;
+  bool packs = pairs % Pack::kSize == 0 && x.stride(3) == 1 && Pack::is_aligned(x.data()) &&
+               Pack::is_aligned(cos.data()) && Pack::is_aligned(sin.data()) &&
+               Pack::is_aligned(y.data());
+  for (int axis = 0; axis < 3; ++axis) {
+    packs &= x.size(axis) == 1 || x.stride(axis) % Pack::kSize == 0;
+  }
+  const int64_t rows = x.size(0) * divide_up(x.size(1), kHeads) * x.size(2);
+  cuda::launch(context, packs ? rope_kernel<T, Pack::kSize> : rope_kernel<T, 1>,
+               cuda::cover(rows * (packs ? pairs / Pack::kSize : pairs), kThreads), x, cos, sin, y,
+               Transposed);
+}
+
+template <class T>
+constexpr auto& kTransposedRope = rope<T, true>;
+
+}  // namespace
+
+OPBRIDGE_EXPORT_CUDA(rope, kRope, OPBRIDGE_FLOATING_TYPES);
+OPBRIDGE_EXPORT_CUDA(kTransposedRope, kRopeBackward, OPBRIDGE_FLOATING_TYPES);
+OPBRIDGE_EXPORT_CUDA(rope, kRopeBackwardBackward, OPBRIDGE_FLOATING_TYPES);
+
+}  // namespace opbridge::library
