@@ -1,0 +1,182 @@
+"""The bundled ops, forward and backward, against eager PyTorch and Inductor.
+
+"Copy" is the time that `Tensor.copy_` takes to move as many bytes as the op must read and write.
+"""
+
+import argparse
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from harness import Work, compare, pin_allocator, print_machine, print_table
+from opbridge import ops
+
+Shape = tuple[int, ...]
+
+SHAPES: dict[str, dict[str, list[Shape]]] = {
+    "cpu": {
+        "rms_norm": [(2048, 1024), (2001, 1027), (4096, 4096)],
+        "swiglu": [(1500, 1400), (1501, 1399), (4096, 4096)],
+        "cross_entropy": [(2048, 1001), (250, 30000), (256, 50257)],
+        "rope": [(4, 16, 512, 64)],
+        "vadd": [(2048, 1024)],
+        "adamw_step_": [(2048, 1024)],
+    },
+    # Far larger than the L2 cache, and long enough to hide the time spent in Python.
+    "cuda": {
+        "rms_norm": [(262144, 1024), (65536, 4096), (65536, 4099)],
+        "swiglu": [(16384, 11008), (16383, 11007)],
+        "cross_entropy": [(16384, 32000), (8192, 50257)],
+        "rope": [(16, 32, 4096, 128)],
+        "vadd": [(65536, 4096)],
+        "adamw_step_": [(32768, 4096)],
+    },
+}
+
+
+@dataclass
+class Case:
+    reference: Callable[..., Tensor]
+    arguments: Sequence[Tensor]
+    #: How many times a tensor the size of the first argument must be read or written.
+    passes: int
+
+
+def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, 1e-6)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    low, high = x.chunk(2, dim=-1)
+    return x * cos + torch.cat([-high, low], dim=-1) * sin
+
+
+def make_case(name: str, shape: Shape, dtype: torch.dtype) -> Case:
+    def leaf(*sizes: int) -> Tensor:
+        return torch.randn(sizes, dtype=dtype, requires_grad=True)
+
+    if name == "rms_norm":
+        return Case(rms_norm, [leaf(*shape), leaf(shape[-1])], passes=5)
+    if name == "swiglu":
+        return Case(swiglu, [leaf(*shape), leaf(*shape)], passes=8)
+    if name == "cross_entropy":
+        return Case(F.cross_entropy, [leaf(*shape), torch.randint(shape[1], shape[:1])], passes=3)
+    if name == "rope":
+        batch, heads, length, width = shape
+        angles = torch.randn(length, width, dtype=dtype)
+        x = leaf(batch, length, heads, width).transpose(1, 2)
+        return Case(rope, [x, angles.cos(), angles.sin()], passes=4)
+    # Forward only: PyTorch's own backward of an addition moves nothing.
+    return Case(torch.add, list(torch.randn(2, *shape, dtype=dtype)), passes=3)
+
+
+def check(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    for result, wanted in zip(actual, expected, strict=True):
+        error = (result - wanted).abs().max() / wanted.abs().max()
+        if not error <= max(4 * torch.finfo(result.dtype).eps, 1e-4):
+            raise AssertionError(f"a result is off by {error:.2g} of the largest value")
+
+
+def op_contestants(name: str, case: Case) -> dict[str, Work]:
+    upstream = torch.randn_like(
+        case.reference(*case.arguments), memory_format=torch.contiguous_format
+    )
+
+    def step(function: Callable[..., Tensor], arguments: Sequence[Tensor]) -> Sequence[Tensor]:
+        result = function(*arguments)
+        leaves = [x for x in arguments if x.requires_grad]
+        return [result, *torch.autograd.grad(result, leaves, upstream)] if leaves else [result]
+
+    ours = getattr(ops, name)
+    compiled = torch.compile(case.reference, dynamic=False, fullgraph=True)
+    wide = [x.float() if x.is_floating_point() else x for x in case.arguments]
+    expected = step(case.reference, wide)
+    check(step(ours, case.arguments), expected)
+    check(step(compiled, case.arguments), expected)
+    return {
+        "opbridge": lambda: step(ours, case.arguments),
+        "eager": lambda: step(case.reference, case.arguments),
+        "inductor": lambda: step(compiled, case.arguments),
+    }
+
+
+def adamw_contestants(shape: Shape, dtype: torch.dtype) -> dict[str, Work]:
+    """Eager is PyTorch's fused optimizer, its fastest."""
+    param, grad = torch.randn(2, *shape, dtype=dtype)
+    exp_avg, exp_avg_sq = torch.zeros_like(param), torch.zeros_like(param)
+    twins = [param.clone(), param.clone()]
+    for twin in twins:
+        twin.grad = grad
+    fused = torch.optim.AdamW(twins[:1], lr=0.1, fused=True)
+    plain = torch.optim.AdamW(twins[1:], lr=0.1)
+    contestants: dict[str, Work] = {
+        "opbridge": lambda: ops.adamw_step_(param, grad, exp_avg, exp_avg_sq, 1, 0.1),
+        "eager": fused.step,
+        "inductor": torch.compile(plain.step),
+    }
+    for work in contestants.values():
+        work()
+    check([param, param], twins)
+    return contestants
+
+
+def measure(name: str, shape: Shape, dtype: torch.dtype, device: str) -> list[object]:
+    torch.compiler.reset()
+    with torch.device(device):
+        if name == "adamw_step_":
+            contestants, passes = adamw_contestants(shape, dtype), 7
+        else:
+            case = make_case(name, shape, dtype)
+            contestants, passes = op_contestants(name, case), case.passes
+        source, target = torch.ones(2, torch.Size(shape).numel() * passes // 128 * 64, dtype=dtype)
+    contestants["copy"] = lambda: target.copy_(source)
+    synchronize: Work = torch.cuda.synchronize if device == "cuda" else lambda: None
+    times = compare(contestants, rounds=9, synchronize=synchronize)
+    ours = times["opbridge"]
+    return [
+        name,
+        " x ".join(map(str, shape)),
+        *(seconds * 1e3 for seconds in times.values()),
+        times["eager"] / ours,
+        times["inductor"] / ours,
+        f"{times['copy'] / ours:.0%}",
+    ]
+
+
+def rows(names: Sequence[str], dtype: torch.dtype, device: str) -> Iterator[list[object]]:
+    for name in names:
+        for shape in SHAPES[device][name]:
+            yield measure(name, shape, dtype, device)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=list(SHAPES), default="cpu")
+    dtypes = ["float32", "bfloat16", "float16"]
+    parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes[:1])
+    names = list(SHAPES["cpu"])
+    parser.add_argument("--ops", nargs="+", choices=names, default=names)
+    options = parser.parse_args()
+
+    pin_allocator()
+    torch.manual_seed(0)
+    print_machine()
+    times = ["opbridge (ms)", "Eager (ms)", "Inductor (ms)", "Copy (ms)"]
+    ratios = ["Eager / opbridge", "Inductor / opbridge", "Of copy speed"]
+    for dtype in options.dtypes:
+        print_table(
+            f"Bundled ops, {options.device}, {dtype}",
+            ["Op", "Shape", *times, *ratios],
+            rows(options.ops, getattr(torch, dtype), options.device),
+        )
+
+
+if __name__ == "__main__":
+    main()

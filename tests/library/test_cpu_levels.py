@@ -1,0 +1,22 @@
+"""The bundled module's builds for older processors, which an ordinary run would not reach."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize("level", [1, 3])
+def test_lower_cpu_levels(level):
+    """The level is fixed for a process, so the tests of values run again in another."""
+    names = ["adamw", "cross_entropy", "pointwise", "rms_norm", "rope"]
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in names]
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", "cpu", *files],
+        env={**os.environ, "OPBRIDGE_MAX_CPU_LEVEL": str(level)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from library.checks import LAYOUTS, SPECIAL_VALUES, allocated_bytes, check
+from opbridge import ops
+
+
+def test_shapes(randn):
+    for shape in [
+        (1, 1, 2),
+        (3, 5, 6),
+        (2, 9, 37, 64),
+        (2, 3, 4, 5, 34),
+        (1, 2, 3, 1100),
+        (0, 2, 3, 4),
+        (2, 0, 4),
+        (2, 3, 0),
+    ]:
+        check("rope", randn(*shape), randn(*shape[-2:]), randn(*shape[-2:]), gradients=1)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_layouts(layout, randn):
+    for width in [32, 1100]:
+        x, cos, sin = randn(2, 5, 7, width), randn(7, width), randn(7, width)
+        check("rope", x, cos, sin, gradients=1, layout=layout)
+
+
+def test_heads_split_from_a_projection(randn):
+    x = randn(2, 19, 3, 5, 32)[:, :, 1].transpose(1, 2)
+    check("rope", x, randn(19, 32), randn(19, 32), gradients=1)
+
+
+def test_a_transposed_view_is_not_copied():
+    x = torch.randn(2, 19, 5, 32).transpose(1, 2)
+    cos, sin = torch.randn(2, 19, 32)
+    assert allocated_bytes(lambda: ops.rope(x, cos, sin)) == x.nbytes
+
+
+def test_nan_and_infinity(randn):
+    x, cos, sin = randn(2, 5, 16), randn(5, 16), randn(5, 16)
+    for row, value in enumerate(SPECIAL_VALUES):
+        x[0, row, 1] = x[1, row, 10] = cos[row, 1] = sin[row, 2] = value
+    check("rope", x, cos, sin, gradients=1)
+
+
+def test_an_odd_width_is_refused():
+    with pytest.raises(RuntimeError, match=r"rope: 'x' has shape \[1, 2, 5\]"):
+        ops.rope(torch.ones(1, 2, 5), torch.ones(2, 5), torch.ones(2, 5))
+
+
+def test_a_gradient_for_the_angles_raises():
+    cos = torch.ones(2, 4, requires_grad=True)
+    with pytest.raises(RuntimeError, match=r"rope.*cos"):
+        ops.rope(torch.ones(1, 2, 4), cos, torch.ones(2, 4)).sum().backward()
