@@ -25,6 +25,7 @@ target_link_libraries(opbridge_core PUBLIC opbridge_torch opbridge::kit PRIVATE 
 # Compiled for OpenMP but not linked to it: the calls must reach the runtime that PyTorch loaded, or
 # there would be two pools of threads.
 target_compile_options(opbridge_core PRIVATE -fopenmp)
+opbridge_compile_by_folder(opbridge_core)
 
 add_library(opbridge SHARED plugin/plugin.cpp)
 target_compile_definitions(opbridge PRIVATE OPBRIDGE_TORCH_VERSION="${torch_version}")
@@ -35,6 +36,7 @@ add_library(opbridge_tvm_system_library STATIC system_library/tvm_names.cpp)
 file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)
 Python_add_library(_native MODULE WITH_SOABI ${sources})
 target_link_libraries(_native PRIVATE opbridge_core torch_python)
+opbridge_compile_by_folder(_native)
 
 set_target_properties(opbridge opbridge_core _native PROPERTIES
                       INSTALL_RPATH "$ORIGIN;$ORIGIN/lib;$ORIGIN/../../torch/lib")

@@ -13,3 +13,17 @@ if(OPBRIDGE_SANITIZE)
                       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${OPBRIDGE_SANITIZE})
 endif()
+
+# Compiles each folder of a target as one translation unit, so that large headers are parsed once.
+# A folder's files must then not repeat a name in their unnamed namespaces.
+function(opbridge_compile_by_folder target)
+  # Relative paths let ccache serve one checkout's objects to another.
+  set_target_properties(${target} PROPERTIES
+                        UNITY_BUILD ON UNITY_BUILD_MODE GROUP UNITY_BUILD_RELOCATABLE ON)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()

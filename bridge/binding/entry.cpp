@@ -86,7 +86,7 @@ PyObject* wrap_all(torch::jit::Stack& results) {
   return tuple.release().ptr();
 }
 
-PyObject* call(PyObject* self, PyObject* const* values, std::size_t flags, PyObject* keywords) {
+PyObject* call_op(PyObject* self, PyObject* const* values, std::size_t flags, PyObject* keywords) {
   HANDLE_TH_ERRORS
   const auto* entry = reinterpret_cast<Entry*>(self);
   torch::jit::Stack stack;
@@ -118,7 +118,7 @@ PyObject* create(PyTypeObject* type, PyObject* arguments, PyObject* /*keywords*/
   }
   auto* entry = reinterpret_cast<Entry*>(type->tp_alloc(type, 0));
   if (entry == nullptr) return nullptr;
-  entry->vectorcall = call;
+  entry->vectorcall = call_op;
   entry->overload = Py_NewRef(overload);
   entry->target = target.release();
   return &entry->header;
