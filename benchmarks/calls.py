@@ -1,5 +1,7 @@
 """What one call of a tiny op costs by each route, and what it costs to build."""
 
+import argparse
+import functools
 import os
 import statistics
 import tempfile
@@ -118,8 +120,23 @@ def time_calls(routes: dict[str, Any], *, grad: bool, backward: bool = False) ->
     return {name: seconds * 1e6 for name, seconds in times.items()}
 
 
-def main() -> None:
-    print_machine()
+def report_cuda() -> None:
+    a, b = torch.randn(2, 8, device="cuda")
+    routes: dict[str, Any] = {
+        "opbridge `ops.vadd`": opbridge.ops.vadd,
+        "`torch.add`": torch.add,
+        "opbridge through `torch.ops`": torch.ops.opbridge_ops.vadd.default,
+        "`torch.ops.aten.add.Tensor`": torch.ops.aten.add.Tensor,
+    }
+    for op in routes.values():
+        torch.testing.assert_close(op(a, b), a + b)
+    works = {name: functools.partial(op, a, b) for name, op in routes.items()}
+    times = compare(works, rounds=41, round_seconds=0.01, synchronize=torch.cuda.synchronize)
+    rows = [[name, seconds * 1e6] for name, seconds in times.items()]
+    print_table("One CUDA call on 8 elements (µs)", ["Route", "No grad"], rows)
+
+
+def report_cpu() -> None:
     with tempfile.TemporaryDirectory() as folder:
         lib, our_seconds = build_ours(Path(folder))
         extension, their_seconds = build_theirs(Path(folder))
@@ -152,6 +169,15 @@ def main() -> None:
         ["`opbridge.load_source`", "`cpp_extension.load_inline`", "Speed-up"],
         [[our_seconds, their_seconds, their_seconds / our_seconds]],
     )
+
+
+def main() -> None:
+    reports = {"cpu": report_cpu, "cuda": report_cuda}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=list(reports), default="cpu")
+    report = reports[parser.parse_args().device]
+    print_machine()
+    report()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 // The CPU and CUDA kernel of every op: presents PyTorch's tensors as the signature promises.
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
 
 #include "bridge/host/torch_host.h"
 #include "bridge/ops/bound_call.h"
@@ -15,7 +15,10 @@ using Shape = BoundCall<ConcreteSizes>::Shape;
 
 at::Tensor allocate(c10::IntArrayRef shape, c10::ScalarType dtype, c10::Device device) {
   if (device.is_cpu()) return at::detail::empty_cpu(shape, dtype);
-  return at::empty(shape, at::TensorOptions(dtype).device(device));
+  const c10::DeviceGuard guard(device);
+  return at::detail::empty_generic(shape, c10::GetAllocator(c10::kCUDA),
+                                   c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype,
+                                   std::nullopt);
 }
 
 Layout layout_of(const at::Tensor& tensor) {
