@@ -1,0 +1,109 @@
+// Activations on vectors, and the epilogue of a finished piece of a result.
+#pragma once
+
+#include <opbridge/simd.h>
+
+#include <cstdint>
+
+#include "graph/cpu/routines.h"
+
+#define OPBRIDGE_UNROLL _Pragma("GCC unroll 16")
+
+namespace opbridge::cpu {
+inline namespace OPBRIDGE_TARGET {
+
+using Floats = simd::Vec<float>;
+inline constexpr std::int64_t kLanes = simd::kLanes<float>;
+
+OPBRIDGE_SIMD_INLINE std::int64_t lesser(std::int64_t a, std::int64_t b) { return a < b ? a : b; }
+
+/// Takes any count from 1 up. Some processors are slow at masked access, so whole vectors avoid it.
+OPBRIDGE_SIMD_INLINE Floats load_up_to(const float* from, std::int64_t count) {
+  return count >= kLanes ? simd::load(from) : simd::load(from, count);
+}
+
+OPBRIDGE_SIMD_INLINE void store_up_to(float* to, Floats v, std::int64_t count) {
+  if (count >= kLanes) {
+    simd::store(to, v);
+  } else {
+    simd::store(to, v, count);
+  }
+}
+
+OPBRIDGE_SIMD_INLINE Floats clamp(Floats x, float low, float high) {
+  return simd::detail::smaller_or_second(simd::splat(high),
+                                         simd::detail::larger_or_second(simd::splat(low), x));
+}
+
+/// Whether a kernel that has applied `clamp` in its registers still has to call `activate`.
+OPBRIDGE_SIMD_INLINE bool is_curved(const Activation& activation) {
+  return activation.kind > Activation::Kind::kClamp;
+}
+
+/// A rectangle of a result.
+struct Patch {
+  float* data;
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t stride;
+};
+
+template <class Function>
+OPBRIDGE_SIMD_INLINE void transform(Patch patch, Function function) {
+  for (std::int64_t row = 0; row < patch.rows; ++row) {
+    float* values = patch.data + row * patch.stride;
+    for (std::int64_t i = 0; i < patch.columns; i += kLanes) {
+      store_up_to(values + i, function(load_up_to(values + i, patch.columns - i)),
+                  patch.columns - i);
+    }
+  }
+}
+
+inline void activate(const Patch& patch, Activation activation) {
+  using Kind = Activation::Kind;
+  constexpr float kRootHalf = 0.70710678F;
+  constexpr float kTwiceRootTwoOverPi = 1.5957691F;
+  switch (activation.kind) {
+    case Kind::kNone:
+      return;
+    case Kind::kClamp:
+      return transform(patch, [=](Floats x) { return clamp(x, activation.low, activation.high); });
+    case Kind::kSigmoid:
+      return transform(patch, [](Floats x) { return simd::sigmoid(x); });
+    case Kind::kTanh:
+      return transform(patch, [](Floats x) { return simd::tanh(x); });
+    case Kind::kSilu:
+      return transform(patch, [](Floats x) { return x / (1 + simd::exp(-x)); });
+    case Kind::kHardswish:
+      return transform(patch, [](Floats x) { return x * (clamp(x + 3, 0, 6) * (1.0F / 6)); });
+    case Kind::kHardsigmoid:
+      return transform(patch, [](Floats x) { return clamp(x + 3, 0, 6) * (1.0F / 6); });
+    case Kind::kGelu:
+      return transform(patch, [](Floats x) { return x * 0.5F * (1 + simd::erf(x * kRootHalf)); });
+    case Kind::kGeluTanh:
+      // (1 + tanh(u)) / 2 is the sigmoid of 2u.
+      return transform(patch, [](Floats x) {
+        return x / (1 + simd::exp(x * (x * x * 0.044715F + 1) * -kTwiceRootTwoOverPi));
+      });
+  }
+}
+
+/// Writes the epilogue of `sums`, which may be the patch itself, to the patch.
+inline void finish(const Patch& patch, const float* sums, std::int64_t sums_stride,
+                   const Epilogue& epilogue) {
+  for (std::int64_t row = 0; row < patch.rows; ++row) {
+    for (std::int64_t i = 0; i < patch.columns; i += kLanes) {
+      const std::int64_t count = patch.columns - i;
+      Floats v = load_up_to(sums + row * sums_stride + i, count);
+      if (epilogue.bias != nullptr) v += load_up_to(epilogue.bias + i, count);
+      if (epilogue.residual != nullptr) {
+        v += load_up_to(epilogue.residual + row * epilogue.residual_stride + i, count);
+      }
+      store_up_to(patch.data + row * patch.stride + i, v, count);
+    }
+  }
+  activate(patch, epilogue.activation);
+}
+
+}  // namespace OPBRIDGE_TARGET
+}  // namespace opbridge::cpu

@@ -1,0 +1,20 @@
+// Built once for each CPU level. It calls no inline function outside that level's namespace, since
+// the linker keeps one copy of such a function and might keep this one.
+#include "graph/cpu/routines.h"
+
+#include "graph/cpu/vector/multiply.h"
+#include "graph/cpu/vector/pack.h"
+
+namespace opbridge::cpu {
+
+const Routines OPBRIDGE_ROUTINES = {
+    .lanes = kLanes,
+    .panel_width = kPanelWidth,
+    .panel_depth = 512,
+    .multiply = multiply,
+    .multiply_by_dots = multiply_by_dots,
+    .pack_panel = pack_panel,
+    .pack_tiles = pack_tiles,
+};
+
+}  // namespace opbridge::cpu
