@@ -26,6 +26,13 @@ namespace opbridge::cpu {
 /// Floats in a cache line. Pieces of scratch memory start at multiples of it.
 inline constexpr std::int64_t kLineFloats = kAlignment / sizeof(float);
 
+/// The epilogue of the part of a result that starts at `row` and `column`.
+[[nodiscard]] inline Epilogue moved(Epilogue epilogue, std::int64_t row, std::int64_t column) {
+  if (epilogue.bias != nullptr) epilogue.bias += column;
+  if (epilogue.residual != nullptr) epilogue.residual += row * epilogue.residual_stride + column;
+  return epilogue;
+}
+
 /// Makes `product` one stretch of a longer sum. The first adds the bias and the residual, the
 /// others add to what it left in c, and the last applies the activation.
 inline void continue_sum(PanelProduct& product, bool is_first, bool is_last) {

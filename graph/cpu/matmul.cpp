@@ -43,22 +43,15 @@ int workers_for(const Machine& machine, const Matmul& p) {
 
 /// The whole of one panel of a block, but for `b`.
 PanelProduct product_of(const Matmul& p, const Block& block, std::int64_t column) {
-  PanelProduct product{
-      .rows = block.rows,
-      .columns = block.column + block.columns - column,
-      .a = p.a.data + block.batch * p.a.batch_stride + block.row * p.a.row_stride,
-      .a_step = p.a.column_stride,
-      .depth = p.k,
-      .a_stride = p.a.row_stride,
-      .c = p.c + block.batch * p.c_batch_stride + block.row * p.c_row_stride + column,
-      .c_stride = p.c_row_stride,
-      .epilogue = p.epilogue};
-  Epilogue& epilogue = product.epilogue;
-  if (epilogue.bias != nullptr) epilogue.bias += column;
-  if (epilogue.residual != nullptr) {
-    epilogue.residual += (block.batch * p.m + block.row) * epilogue.residual_stride + column;
-  }
-  return product;
+  return {.rows = block.rows,
+          .columns = block.column + block.columns - column,
+          .a = p.a.data + block.batch * p.a.batch_stride + block.row * p.a.row_stride,
+          .a_step = p.a.column_stride,
+          .depth = p.k,
+          .a_stride = p.a.row_stride,
+          .c = p.c + block.batch * p.c_batch_stride + block.row * p.c_row_stride + column,
+          .c_stride = p.c_row_stride,
+          .epilogue = moved(p.epilogue, block.batch * p.m + block.row, column)};
 }
 
 /// Exactly one of `plain` and `packed` is given.

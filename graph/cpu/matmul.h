@@ -36,6 +36,9 @@ class PackedMatrix {
  public:
   PackedMatrix(const Machine& machine, const Matrix& b, std::int64_t k, std::int64_t n);
 
+  [[nodiscard]] std::int64_t rows() const { return k_; }
+  [[nodiscard]] const float* end() const { return at(0, padded_n_); }
+
   /// The panel that starts at `column`, from `row` on.
   [[nodiscard]] const float* at(std::int64_t row, std::int64_t column) const {
     return static_cast<const float*>(memory_.data) + column * k_ + row * stride(column);

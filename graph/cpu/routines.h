@@ -53,6 +53,60 @@ struct Slab {
   std::int64_t width_stride = 0;
 };
 
+/// How a window slides along one axis of an image. The padding at the far end follows from these.
+struct Slide {
+  std::int64_t input = 1;
+  std::int64_t output = 1;
+  std::int64_t kernel = 1;
+  std::int64_t stride = 1;
+  std::int64_t dilation = 1;
+  std::int64_t padding = 0;
+};
+
+/// Compact channels-last images, and the window that slides over them.
+struct Windows {
+  std::int64_t batch = 1;
+  Slide down;
+  Slide across;
+  std::int64_t input_channels = 1;
+  std::int64_t output_channels = 1;
+  const float* input = nullptr;
+  /// Overlaps no operand.
+  float* output = nullptr;
+  /// Each pixel is a row.
+  Epilogue epilogue;
+};
+
+/// Winograd's F(4x4, 3x3) turns each 6x6 tile of the input into a 4x4 tile of the output.
+inline constexpr int kWinogradOutputs = 4;
+inline constexpr int kWinogradInputs = 6;
+inline constexpr int kWinogradPoints = kWinogradInputs * kWinogradInputs;
+
+/// Some channels of consecutive tiles, in the transformed domain.
+struct WinogradTiles {
+  /// Tiles are counted in row-major order, on through the batch.
+  std::int64_t first = 0;
+  std::int64_t count = 0;
+  std::int64_t first_channel = 0;
+  std::int64_t channels = 0;
+  /// [point][tile][channel], where both strides are whole vectors.
+  float* data = nullptr;
+  std::int64_t point_stride = 0;
+  std::int64_t tile_stride = 0;
+};
+
+/// One row of attention scores.
+struct Scores {
+  /// Writable up to a whole vector past `count`.
+  float* data = nullptr;
+  std::int64_t count = 0;
+  /// Those from here on get no weight.
+  std::int64_t visible = 0;
+  float scale = 1;
+  /// Added after the scaling. May be null.
+  const float* mask = nullptr;
+};
+
 struct Routines {
   /// Floats in a vector, and columns in a panel.
   std::int64_t lanes;
@@ -68,6 +122,21 @@ struct Routines {
   void (*pack_panel)(const Slab& slab, float* to);
   /// Writes [tile][depth][kTileRows]. Needs width_stride 1.
   void (*pack_tiles)(const Slab& slab, float* to);
+
+  /// Both compute one row of the output, counted on through the batch. `weights` is [tap][channel].
+  void (*depthwise_row)(const Windows& windows, std::int64_t row, const float* weights);
+  void (*max_pool_row)(const Windows& windows, std::int64_t row);
+
+  void (*winograd_input)(const Windows& windows, const WinogradTiles& tiles);
+  /// Reads `count` weights of each of the nine taps, and writes those of one row of points.
+  /// `count` is whole vectors.
+  void (*winograd_weights)(const float* taps, std::int64_t tap_stride, std::int64_t count, int row,
+                           float* points, std::int64_t point_stride);
+  /// Applies the epilogue too. False if some sum is not finite.
+  bool (*winograd_output)(const Windows& windows, const WinogradTiles& tiles);
+
+  /// Turns scores into weights, or zeros if all are masked. Returns their log-sum-exp.
+  float (*softmax)(const Scores& scores);
 };
 
 extern const Routines kLevel1Routines;

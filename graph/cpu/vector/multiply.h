@@ -136,7 +136,7 @@ inline void multiply(const PanelProduct& p) {
       tile.c_stride = p.c_stride;
       tile.epilogue = epilogue;
       functions[rows - 1](p, tile);
-      if (is_curved(epilogue.activation)) activate(patch, epilogue.activation);
+      if (is_curved(epilogue.activation)) apply_curve(patch, epilogue.activation);
     }
     row += rows;
   }

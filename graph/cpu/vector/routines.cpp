@@ -4,6 +4,9 @@
 
 #include "graph/cpu/vector/multiply.h"
 #include "graph/cpu/vector/pack.h"
+#include "graph/cpu/vector/slide.h"
+#include "graph/cpu/vector/softmax.h"
+#include "graph/cpu/vector/winograd.h"
 
 namespace opbridge::cpu {
 
@@ -15,6 +18,12 @@ const Routines OPBRIDGE_ROUTINES = {
     .multiply_by_dots = multiply_by_dots,
     .pack_panel = pack_panel,
     .pack_tiles = pack_tiles,
+    .depthwise_row = depthwise_row,
+    .max_pool_row = max_pool_row,
+    .winograd_input = winograd_input,
+    .winograd_weights = winograd_weights,
+    .winograd_output = winograd_output,
+    .softmax = softmax,
 };
 
 }  // namespace opbridge::cpu

@@ -1,0 +1,23 @@
+// Float32 convolution and pooling of channels-last images.
+#pragma once
+
+#include "graph/cpu/machine.h"
+#include "graph/cpu/matmul.h"
+
+namespace opbridge::cpu {
+
+/// The rows of `weights` are [kernel row][kernel column][input channel], and its columns are the
+/// output channels. Uses Winograd's method where that saves time, unless a sum is not finite.
+void convolve(const Machine& machine, const Windows& windows, const PackedMatrix& weights);
+
+/// The same, with each sum taken as it is defined.
+void convolve_directly(const Machine& machine, const Windows& windows, const PackedMatrix& weights);
+
+/// `weights` is [kernel row][kernel column][channel]. All must be finite, since the padding is
+/// skipped and not multiplied.
+void convolve_depthwise(const Machine& machine, const Windows& windows, const float* weights);
+
+/// NaN wins, and the padding never does.
+void max_pool(const Machine& machine, const Windows& windows);
+
+}  // namespace opbridge::cpu
