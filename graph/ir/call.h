@@ -1,0 +1,78 @@
+// A call of one of the framework's ops, as it was traced.
+#pragma once
+
+#include <complex>
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "graph/ir/op_table.h"
+#include "graph/ir/size.h"
+#include "kernels/base/dtype.h"
+
+namespace opbridge {
+
+/// An argument's value. Integers are Sizes, and std::monostate is None.
+struct Attribute {
+  /// A position in the node's operands.
+  struct Tensor {
+    std::size_t position = 0;
+    /// The op writes this argument, so it is given a copy, which becomes a result.
+    bool written = false;
+  };
+
+  /// A dtype, layout, memory_format or device, by PyTorch's name.
+  struct Named {
+    std::string kind;
+    std::string name;
+  };
+
+  using List = std::vector<Attribute>;
+
+  std::variant<std::monostate, bool, Size, double, std::complex<double>, std::string, Tensor, Named,
+               List>
+      value;
+
+  template <class Kind>
+  [[nodiscard]] const Kind* as() const {
+    return std::get_if<Kind>(&value);
+  }
+
+  /// If it is a bool, a constant integer or a float.
+  [[nodiscard]] std::optional<double> number() const;
+};
+
+/// A call in the terms of a row of the op table.
+struct Match {
+  const OpDef* row = nullptr;
+  DType compute = DType::kFloat32;
+  /// One for each of the row's operands: a tensor or a number.
+  std::vector<Attribute> operands;
+  /// For a reduction, by the axes of its operand.
+  std::vector<bool> reduced;
+};
+
+struct Call {
+  /// Such as `aten::add.Tensor`.
+  std::string op;
+  /// Sorted by name. One that is left out has the schema's default.
+  std::vector<std::pair<std::string, Attribute>> arguments;
+  /// For each of the node's results, its position among all that the op returns, with lists
+  /// flattened. The written arguments follow those, in the order of the schema.
+  std::vector<std::size_t> picks;
+  /// False if it draws random numbers, or may have an effect besides its results.
+  bool pure = true;
+
+  std::optional<Match> match;
+  /// Why no code is generated for it, if there is no match.
+  std::string reason;
+
+  /// Null if it was left out.
+  [[nodiscard]] const Attribute* find(std::string_view name) const;
+};
+
+}  // namespace opbridge

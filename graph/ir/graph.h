@@ -1,0 +1,100 @@
+// A traced graph: typed values, and the nodes that compute them. No node writes what another made.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "graph/ir/call.h"
+#include "graph/ir/fused.h"
+#include "kernels/loader/host.h"
+
+namespace opbridge {
+
+/// A position in a graph's values.
+using ValueId = std::uint32_t;
+
+struct Constant {
+  const void* data = nullptr;
+  std::shared_ptr<const void> owner;
+};
+
+/// An argument, a constant, a node's result, or a view of one of those. A view needs no node, since
+/// every value has known strides. Whoever changes a value's strides must change its views' too.
+struct Value {
+  DType dtype = DType::kFloat32;
+  Sizes shape;
+  /// In elements.
+  Sizes strides;
+  /// The value that owns the memory: itself, unless it is a view. Never a view.
+  ValueId base = 0;
+  /// In elements, from the start of the base.
+  Size offset;
+  /// Set on the base only.
+  std::optional<Constant> constant;
+};
+
+struct Node {
+  std::string name;
+  std::vector<ValueId> operands;
+  /// Never views.
+  std::vector<ValueId> results;
+  std::variant<Call, Fused> work;
+
+  /// Null unless it is a call that has a match.
+  [[nodiscard]] const Match* match() const {
+    const auto* call = std::get_if<Call>(&work);
+    return call != nullptr && call->match ? &*call->match : nullptr;
+  }
+};
+
+struct Graph {
+  struct Argument {
+    std::string name;
+    ValueId value = 0;
+  };
+
+  /// Something that tracing assumed of the inputs' extents.
+  struct Check {
+    /// Not 0 if it is true.
+    Size holds;
+    std::string text;
+  };
+
+  std::string name;
+  DLDevice device = kCpu;
+  /// What PyTorch gave a Python float when the graph was traced.
+  DType default_float = DType::kFloat32;
+  /// The passes that are switched off, by name.
+  std::set<std::string, std::less<>> skipped;
+  /// As in Program::Interface.
+  std::string convention;
+
+  std::vector<Value> values;
+  /// Inputs, then weights.
+  std::vector<Argument> arguments;
+  std::size_t input_count = 0;
+  /// In the order of execution.
+  std::vector<Node> nodes;
+  std::vector<ValueId> outputs;
+  std::vector<Check> checks;
+
+  /// Adds a value that owns its memory.
+  ValueId add(DType dtype, Sizes shape, Sizes strides);
+
+  [[nodiscard]] const Value& base_of(ValueId id) const { return values[values[id].base]; }
+};
+
+/// The axes from outermost to innermost, if the value has no gaps and no overlap in any run.
+[[nodiscard]] std::optional<std::vector<std::int64_t>> dense_order(const Value& value);
+
+[[nodiscard]] Sizes contiguous_strides(const Sizes& shape);
+
+/// From the start of the value's first element to the end of its last.
+[[nodiscard]] std::size_t spanned_bytes(const Value& value, const Extents& extents);
+
+}  // namespace opbridge

@@ -1,0 +1,295 @@
+#include "graph/ir/match.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cmath>
+#include <limits>
+
+#include "kernels/base/error.h"
+
+namespace opbridge {
+namespace {
+
+using enum DType;
+
+// Up to these counts of multiplications, the generated loop beats a library call. It shares nothing
+// between rows, so it keeps up for longer with a single one. benchmarks/thresholds.py shows both.
+constexpr std::int64_t kSmallMatmul = std::int64_t{1} << 17;
+constexpr std::int64_t kSmallVectorMatmul = std::int64_t{1} << 20;
+
+/// 0 if generated code cannot handle it.
+int kind_of(DType dtype) {
+  if (dtype == kBool) return kBools;
+  if (dtype == kUInt8 || (dtype >= kInt8 && dtype <= kInt64)) return kIntegers;
+  return dtype >= kFloat16 && dtype <= kFloat64 ? kFloats : 0;
+}
+
+DType promote(DType a, DType b) {
+  if (a > b) std::swap(a, b);
+  if (a == kUInt8 && b == kInt8) return kInt16;
+  return a == kFloat16 && b == kBFloat16 ? kFloat32 : b;
+}
+
+/// PyTorch refuses some numbers that do not fit and wraps others, so those are left to it.
+bool holds(DType dtype, double number) {
+  const auto within = [&](double low, double high) { return low <= number && number <= high; };
+  const auto up_to = [&](double most) { return !std::isfinite(number) || within(-most, most); };
+  switch (dtype) {
+    case kUInt8:
+      return within(0, UINT8_MAX);
+    case kInt8:
+      return within(INT8_MIN, INT8_MAX);
+    case kInt16:
+      return within(INT16_MIN, INT16_MAX);
+    case kInt32:
+      return within(INT32_MIN, INT32_MAX);
+    case kInt64:
+      return within(-0x1p63, 0x1p63);
+    case kFloat16:
+      return up_to(65504);
+    case kBFloat16:
+      return up_to(0x1.fep127);
+    case kFloat32:
+      return up_to(std::numeric_limits<float>::max());
+    default:
+      return true;
+  }
+}
+
+bool has_value(const Attribute* given, std::string_view wanted) {
+  if (given == nullptr) return false;
+  if (wanted == "None") return given->as<std::monostate>() != nullptr;
+  if (const auto* text = given->as<std::string>()) return *text == wanted;
+  double number = 0;
+  return std::from_chars(wanted.begin(), wanted.end(), number).ec == std::errc() &&
+         given->number() == number;
+}
+
+/// Each step returns the reason why the row does not fit, or nothing.
+class Matcher {
+ public:
+  Matcher(const Graph& graph, const Node& node, const OpDef& row)
+      : graph_(graph),
+        node_(node),
+        call_(std::get<Call>(node.work)),
+        row_(row),
+        result_(graph.values[node.results.front()]),
+        names_(words(row.operands)),
+        match{&row} {}
+
+  std::string run() {
+    for (const auto step : {&Matcher::check_arguments, &Matcher::find_operands,
+                            &Matcher::infer_dtype, &Matcher::infer_shape}) {
+      if (std::string reason = (this->*step)(); !reason.empty()) return reason;
+    }
+    return {};
+  }
+
+ private:
+  [[nodiscard]] const Value* tensor(std::size_t operand) const {
+    const auto* found = match.operands[operand].as<Attribute::Tensor>();
+    return found == nullptr ? nullptr : &graph_.values[node_.operands[found->position]];
+  }
+
+  std::string check_arguments() {
+    for (const std::string_view condition : words(row_.when)) {
+      const std::string_view name = condition.substr(0, condition.find('='));
+      if (!has_value(call_.find(name), condition.substr(name.size() + 1))) {
+        return concat("no formula for this value of '", name, "'");
+      }
+    }
+    return {};
+  }
+
+  std::string find_operands() {
+    for (std::string_view name : names_) {
+      name.remove_prefix(name.find_first_not_of("?#"));
+      const Attribute* given = call_.find(name);
+      if (given == nullptr || !(given->number() || given->as<Size>() != nullptr ||
+                                given->as<Attribute::Tensor>() != nullptr)) {
+        return concat("'", name, "' is neither a tensor nor a real number");
+      }
+      match.operands.push_back(*given);
+      const Value* value = tensor(match.operands.size() - 1);
+      if (value == nullptr) continue;
+      if (kind_of(value->dtype) == 0) return concat("no code for ", name_of(value->dtype));
+      if (product(value->shape) == 0) return "an operand is empty";
+    }
+    if (kind_of(result_.dtype) == 0) return concat("no code for ", name_of(result_.dtype));
+    return product(result_.shape) == 0 ? "its result is empty" : "";
+  }
+
+  /// Tensors with axes outrank those without, which outrank numbers, unless of a higher kind.
+  [[nodiscard]] DType promoted() const {
+    std::array<std::optional<DType>, 3> ranks;
+    for (std::size_t at = 0; at < names_.size(); ++at) {
+      if (names_[at].starts_with('?') || names_[at].starts_with('#')) continue;
+      const Value* value = tensor(at);
+      const DType dtype = value != nullptr                           ? value->dtype
+                          : match.operands[at].as<bool>() != nullptr ? kBool
+                          : match.operands[at].as<Size>() != nullptr ? kInt64
+                                                                     : graph_.default_float;
+      std::optional<DType>& rank = ranks[value == nullptr ? 2 : value->shape.empty() ? 1 : 0];
+      rank = promote(rank.value_or(dtype), dtype);
+    }
+    std::optional<DType> result;
+    for (const std::optional<DType>& rank : ranks) {
+      if (rank && (!result || kind_of(*rank) > kind_of(*result))) result = rank;
+    }
+    return result.value_or(result_.dtype);
+  }
+
+  std::string infer_dtype() {
+    DType& compute = match.compute;
+    compute = row_.typing == Typing::kResult    ? result_.dtype
+              : row_.typing == Typing::kLogical ? kBool
+                                                : promoted();
+    if (row_.typing == Typing::kFloating && kind_of(compute) != kFloats) {
+      compute = graph_.default_float;
+    }
+    if ((kind_of(compute) & row_.kinds) == 0) return concat("no formula for ", name_of(compute));
+    if ((row_.typing == Typing::kCompare ? kBool : compute) != result_.dtype) {
+      return "its dtype is not the one that the op table gives";
+    }
+    for (const Attribute& operand : match.operands) {
+      if (operand.number() && !holds(compute, *operand.number())) {
+        return concat("a number is outside the range of ", name_of(compute));
+      }
+    }
+    return {};
+  }
+
+  std::string infer_shape() {
+    if (row_.gathering == Gathering::kMatmul) {
+      if (std::string reason = check_matmul(); !reason.empty()) return reason;
+    }
+    const std::optional<Sizes> shape = row_.reduces() ? reduced_shape() : broadcast_shape();
+    return shape == result_.shape ? "" : "its shape is not the one that the op table gives";
+  }
+
+  std::optional<Sizes> broadcast_shape() {
+    const bool is_given = row_.typing == Typing::kResult || row_.gathering == Gathering::kMatmul;
+    Sizes shape = is_given ? result_.shape : Sizes();
+    for (std::size_t at = 0; at < names_.size(); ++at) {
+      const Value* value = tensor(at);
+      if (value == nullptr || is_factor(match, at)) continue;
+      while (shape.size() < value->shape.size()) shape.insert(shape.begin(), 1);
+      auto extent = shape.end() - std::ssize(value->shape);
+      for (const Size& own : value->shape) {
+        if (*extent == 1) *extent = own;
+        if (own != *extent++ && own != 1) return std::nullopt;
+      }
+    }
+    return shape;
+  }
+
+  std::optional<Sizes> reduced_shape() {
+    const Sizes& space = tensor(0)->shape;
+    Attribute::List axes;
+    if (const Attribute* dim = call_.find("dim"); dim != nullptr && !has_value(dim, "None")) {
+      axes = dim->as<Attribute::List>() != nullptr ? *dim->as<Attribute::List>()
+                                                   : Attribute::List{*dim};
+    }
+    match.reduced.assign(space.size(), axes.empty());
+    for (const Attribute& axis : axes) {
+      if (!axis.number()) return std::nullopt;
+      const auto at = static_cast<std::int64_t>(*axis.number());
+      if (!space.empty()) match.reduced.at(at < 0 ? at + space.size() : at) = true;
+    }
+    Sizes shape;
+    for (std::size_t axis = 0; axis < space.size(); ++axis) {
+      if (!match.reduced[axis]) {
+        shape.push_back(space[axis]);
+      } else if (has_value(call_.find("keepdim"), "1")) {
+        shape.emplace_back(1);
+      }
+    }
+    return shape;
+  }
+
+  [[nodiscard]] std::string check_matmul() const {
+    if (tensor(0)->dtype != match.compute || tensor(1)->dtype != match.compute ||
+        register_type(match.compute) != match.compute) {
+      return concat("the library is faster in ", name_of(match.compute));
+    }
+    const std::optional<std::int64_t> work =
+        (product(result_.shape) * tensor(0)->shape.back()).constant();
+    if (!work) return "its size varies, so it goes to the library";
+    const bool has_one_row = result_.shape[result_.shape.size() - 2] == 1;
+    return *work <= (has_one_row ? kSmallVectorMatmul : kSmallMatmul)
+               ? ""
+               : "the library is faster at this size";
+  }
+
+  const Graph& graph_;
+  const Node& node_;
+  const Call& call_;
+  const OpDef& row_;
+  const Value& result_;
+  std::vector<std::string_view> names_;
+
+ public:
+  Match match;
+};
+
+}  // namespace
+
+void match_call(const Graph& graph, Node& node) {
+  Call& call = std::get<Call>(node.work);
+  call.match.reset();
+  call.reason = "it is not in the op table";
+  if (node.results.size() != 1) return;
+  for (const OpDef* row : rows_for(call.op)) {
+    Matcher matcher(graph, node, *row);
+    call.reason = matcher.run();
+    if (!call.reason.empty()) continue;
+    call.match = std::move(matcher.match);
+    return;
+  }
+}
+
+DType register_type(DType dtype) {
+  if (dtype == kFloat16 || dtype == kBFloat16) return kFloat32;
+  return dtype < kInt32 ? kInt32 : dtype;
+}
+
+const Sizes& space_of(const Graph& graph, const Node& node) {
+  const Match& match = *node.match();
+  if (!match.row->reduces()) return graph.values[node.results.front()].shape;
+  return graph.values[node.operands[match.operands[0].as<Attribute::Tensor>()->position]].shape;
+}
+
+Sizes operand_strides(const Graph& graph, const Node& node, std::size_t operand) {
+  const Match& match = *node.match();
+  const Value& value =
+      graph.values[node.operands[match.operands[operand].as<Attribute::Tensor>()->position]];
+  Sizes strides(space_of(graph, node).size());
+  const std::size_t lead = strides.size() - value.shape.size();
+  for (std::size_t axis = 0; axis < value.shape.size(); ++axis) {
+    if (value.shape[axis] != 1) strides[lead + axis] = value.strides[axis];
+  }
+  if (is_factor(match, operand)) strides[strides.size() - 1 - operand] = 0;
+  return strides;
+}
+
+Sizes result_strides(const Graph& graph, const Node& node) {
+  const Value& result = graph.values[node.results.front()];
+  Sizes strides(space_of(graph, node).size());
+  const bool drops_axes = strides.size() != result.shape.size();
+  for (std::size_t axis = 0, own = 0; axis < strides.size(); ++axis) {
+    if (drops_axes && node.match()->reduced[axis]) continue;
+    if (result.shape[own] != 1) strides[axis] = result.strides[own];
+    ++own;
+  }
+  return strides;
+}
+
+bool is_fill(const Node& node) {
+  const Match* match = node.match();
+  return match != nullptr && std::ranges::none_of(match->operands, [](const Attribute& operand) {
+           return operand.as<Attribute::Tensor>() != nullptr;
+         });
+}
+
+}  // namespace opbridge

@@ -1,0 +1,194 @@
+#include "graph/ir/size.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "kernels/base/error.h"
+
+namespace opbridge {
+
+/// An input's extent, or an operation that a polynomial cannot express.
+struct Size::Atom {
+  Op op;
+  /// For an extent: the input and the axis.
+  Size left;
+  Size right;
+  /// Identifies it, and orders it among others.
+  std::string text;
+};
+
+namespace {
+
+using Op = Size::Op;
+
+std::int64_t compute(Op op, std::int64_t left, std::int64_t right) {
+  std::int64_t result = 0;
+  bool overflows = false;
+  switch (op) {
+    case Op::kAdd:
+      overflows = __builtin_add_overflow(left, right, &result);
+      break;
+    case Op::kSubtract:
+      overflows = __builtin_sub_overflow(left, right, &result);
+      break;
+    case Op::kMultiply:
+      overflows = __builtin_mul_overflow(left, right, &result);
+      break;
+    case Op::kFloorDivide:
+      if (right == 0) refuse("a size is divided by an extent of 0.");
+      if (right == -1) return compute(Op::kSubtract, 0, left);
+      return left / right - (left % right != 0 && (left < 0) != (right < 0) ? 1 : 0);
+    default:
+      return op == Op::kMin ? std::min(left, right) : std::max(left, right);
+  }
+  if (overflows) refuse("a size does not fit in 64 bits.");
+  return result;
+}
+
+const auto kText = [](const auto& factor) -> const std::string& { return factor->text; };
+
+}  // namespace
+
+Size::Size(Atom atom) : terms_{{1, {std::make_shared<const Atom>(std::move(atom))}}} {}
+
+Size Size::extent(std::int64_t input, std::int64_t axis) {
+  return Size(Atom{Op::kExtent, input, axis, concat("s", input, "_", axis)});
+}
+
+void Size::add(Term term) {
+  const auto precedes = [](const Term& a, const Term& b) {
+    return std::ranges::lexicographical_compare(a.factors, b.factors, {}, kText, kText);
+  };
+  auto at = std::ranges::lower_bound(terms_, term, precedes);
+  if (at == terms_.end() || precedes(term, *at)) {
+    at = terms_.insert(at, std::move(term));
+  } else {
+    at->coefficient = compute(Op::kAdd, at->coefficient, term.coefficient);
+  }
+  if (at->coefficient == 0) terms_.erase(at);
+}
+
+Size Size::times(const Size& other) const {
+  Size result = compute(Op::kMultiply, constant_, other.constant_);
+  for (const Term& term : other.terms_) {
+    result.add({compute(Op::kMultiply, term.coefficient, constant_), term.factors});
+  }
+  for (const Term& mine : terms_) {
+    result.add({compute(Op::kMultiply, mine.coefficient, other.constant_), mine.factors});
+    for (const Term& theirs : other.terms_) {
+      Term both{compute(Op::kMultiply, mine.coefficient, theirs.coefficient), {}};
+      std::ranges::merge(mine.factors, theirs.factors, std::back_inserter(both.factors), {}, kText,
+                         kText);
+      result.add(std::move(both));
+    }
+  }
+  return result;
+}
+
+Size Size::apply(Op op, const Size& left, const Size& right) {
+  if (left.constant() && right.constant()) return compute(op, left.constant_, right.constant_);
+  if (op == Op::kMultiply) return left.times(right);
+  if (op == Op::kSubtract) return left + right * -1;
+  if (op == Op::kAdd) {
+    Size sum = left;
+    sum.constant_ = compute(op, left.constant_, right.constant_);
+    for (const Term& term : right.terms_) sum.add(term);
+    return sum;
+  }
+  const char* name = op == Op::kMin ? "min(" : op == Op::kMax ? "max(" : "floordiv(";
+  return Size(Atom{op, left, right, concat(name, left, ", ", right, ")")});
+}
+
+bool operator==(const Size& a, const Size& b) {
+  return a.constant_ == b.constant_ &&
+         std::ranges::equal(a.terms_, b.terms_, [](const Size::Term& x, const Size::Term& y) {
+           return x.coefficient == y.coefficient &&
+                  std::ranges::equal(x.factors, y.factors, {}, kText, kText);
+         });
+}
+
+std::ostream& operator<<(std::ostream& out, const Size& size) {
+  const char* lead = "";
+  for (const Size::Term& term : size.terms_) {
+    out << std::exchange(lead, " + ");
+    if (term.coefficient != 1) out << term.coefficient << "*";
+    const char* times = "";
+    for (const Size::Factor& factor : term.factors) out << std::exchange(times, "*") << factor->text;
+  }
+  if (size.constant_ != 0 || size.terms_.empty()) out << lead << size.constant_;
+  return out;
+}
+
+std::int64_t Size::evaluate(const Extents& extents) const {
+  std::int64_t sum = constant_;
+  for (const Term& term : terms_) {
+    std::int64_t value = term.coefficient;
+    for (const Factor& atom : term.factors) {
+      const std::int64_t left = atom->left.evaluate(extents);
+      const std::int64_t right = atom->right.evaluate(extents);
+      value = compute(Op::kMultiply, value,
+                      atom->op == Op::kExtent ? extents.at(left).at(right)
+                                              : compute(atom->op, left, right));
+    }
+    sum = compute(Op::kAdd, sum, value);
+  }
+  return sum;
+}
+
+double Size::typical() const {
+  auto sum = static_cast<double>(constant_);
+  for (const Term& term : terms_) {
+    auto value = static_cast<double>(term.coefficient);
+    for (const Factor& atom : term.factors) {
+      const double left = atom->left.typical();
+      const double right = atom->right.typical();
+      // Axes differ, so that the difference of two extents is not 0.
+      value *= atom->op == Op::kExtent ? 1024 - 16 * right
+               : atom->op == Op::kMin  ? std::min(left, right)
+               : atom->op == Op::kMax  ? std::max(left, right)
+                                       : left / std::max(std::abs(right), 1.0);
+    }
+    sum += value;
+  }
+  return sum;
+}
+
+void Size::append_to(std::vector<SizeExpression::Term>& out) const {
+  out.push_back({Op::kConstant, constant_});
+  for (const Term& term : terms_) {
+    out.push_back({Op::kConstant, term.coefficient});
+    for (const Factor& atom : term.factors) {
+      if (atom->op == Op::kExtent) {
+        out.push_back({Op::kExtent, atom->left.constant_, atom->right.constant_});
+      } else {
+        atom->left.append_to(out);
+        atom->right.append_to(out);
+        out.push_back({atom->op});
+      }
+      out.push_back({Op::kMultiply});
+    }
+    out.push_back({Op::kAdd});
+  }
+}
+
+SizeExpression Size::expression() const {
+  SizeExpression result;
+  append_to(result.terms);
+  return result;
+}
+
+Size product(std::span<const Size> sizes) {
+  Size result = 1;
+  for (const Size& size : sizes) result = result * size;
+  return result;
+}
+
+std::vector<std::int64_t> evaluate(std::span<const Size> sizes, const Extents& extents) {
+  std::vector<std::int64_t> values;
+  values.reserve(sizes.size());
+  for (const Size& size : sizes) values.push_back(size.evaluate(extents));
+  return values;
+}
+
+}  // namespace opbridge

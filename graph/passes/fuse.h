@@ -1,0 +1,13 @@
+#pragma once
+
+#include <span>
+
+#include "graph/passes/partition.h"
+
+namespace opbridge {
+
+/// Replaces each group of matched calls by one Fused node, which stores the values that other nodes
+/// read or that the graph returns. `groups` is this graph's partition.
+[[nodiscard]] Graph fuse(Graph graph, std::span<const Group> groups);
+
+}  // namespace opbridge
