@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <cerrno>
 #include <cstdlib>
@@ -101,8 +102,8 @@ std::string key_of(const BuildRequest& request) {
     key << fs::absolute(source).string() << '\0' << digest_of(read_file(source));
   }
   add(link_command(request, {}, ""));
-  // Flags may hold relative paths.
-  if (!request.flags.empty() || !request.cuda_flags.empty() || !request.link_flags.empty()) {
+  if (request.has_relative_flags &&
+      !(request.flags.empty() && request.cuda_flags.empty() && request.link_flags.empty())) {
     key << fs::current_path().string();
   }
   for (const char* variable : {"CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH", "LIBRARY_PATH"}) {
@@ -195,6 +196,11 @@ fs::path build_entry(const BuildRequest& request, const fs::path& entry) {
   return module;
 }
 
+[[noreturn]] void refuse_cache(const fs::path& path, const fs::filesystem_error& error) {
+  refuse(path.string(), ": cannot use the compile cache: ", error.code().message(),
+         ". Set OPBRIDGE_CACHE_DIR to a folder that you can write.");
+}
+
 }  // namespace
 
 fs::path cache_folder() {
@@ -207,6 +213,18 @@ fs::path cache_folder() {
   refuse("there is no folder for the compile cache. Set OPBRIDGE_CACHE_DIR.");
 }
 
+fs::path cached_source(const std::string& text) {
+  fs::path path = cache_folder() / "sources" / (digest_of(text) + ".cpp");
+  try {
+    if (fs::exists(path) && read_file(path) == text) return path;
+    fs::create_directories(path.parent_path());
+  } catch (const fs::filesystem_error& error) {
+    refuse_cache(path, error);
+  }
+  replace_file(path, std::array<std::string_view, 1>{text});
+  return path;
+}
+
 fs::path build_module(const BuildRequest& request) {
   if (request.sources.empty()) refuse("there is nothing to build. Give at least one source file.");
   const fs::path entry = cache_folder() / key_of(request);
@@ -217,8 +235,7 @@ fs::path build_module(const BuildRequest& request) {
     if (auto module = current_module(entry)) return *module;
     return build_entry(request, entry);
   } catch (const fs::filesystem_error& error) {
-    refuse(entry.string(), ": cannot use the compile cache: ", error.code().message(),
-           ". Set OPBRIDGE_CACHE_DIR to a folder that you can write.");
+    refuse_cache(entry, error);
   }
 }
 

@@ -20,10 +20,15 @@ struct BuildRequest {
   std::vector<std::string> flags;
   std::vector<std::string> cuda_flags;
   std::vector<std::string> link_flags;
+  /// Whether a flag may hold a relative path, which makes the working directory part of the key.
+  bool has_relative_flags = true;
 };
 
 /// $OPBRIDGE_CACHE_DIR, or else opbridge in $XDG_CACHE_HOME or ~/.cache.
 [[nodiscard]] std::filesystem::path cache_folder();
+
+/// A C++ file in the cache that holds `text`, and is named after it.
+[[nodiscard]] std::filesystem::path cached_source(const std::string& text);
 
 /// Returns the module's path in the cache. Throws Error, with the compiler's output, on failure.
 [[nodiscard]] std::filesystem::path build_module(const BuildRequest& request);

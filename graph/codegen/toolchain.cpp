@@ -41,6 +41,14 @@ Command cuda_compiler() {
 
 }  // namespace
 
+bool has_compiler() {
+  try {
+    return !compiler("CXX", "c++").empty();
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 Command compile_command(const BuildRequest& request, const fs::path& source) {
   const fs::path type = source.extension();
   if (type != ".c" && type != ".cc" && type != ".cpp" && type != ".cxx" && type != ".cu") {

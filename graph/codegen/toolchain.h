@@ -11,6 +11,9 @@ namespace opbridge {
 
 using Command = std::vector<std::string>;
 
+/// Whether the C++ compiler that `compile_command` would name is there.
+[[nodiscard]] bool has_compiler();
+
 /// The command for one of the request's sources, without its input and output files. The compiler
 /// is $CXX or c++, and for CUDA $CUDACXX or nvcc. Throws Error if that is missing.
 [[nodiscard]] Command compile_command(const BuildRequest& request,

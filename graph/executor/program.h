@@ -42,6 +42,8 @@ class Program {
     std::vector<Argument> arguments;
     std::size_t input_count = 0;
     std::vector<Output> outputs;
+    /// How Python arranges the inputs and outputs, in its own terms. Empty if they are plain lists.
+    std::string convention;
 
     [[nodiscard]] std::span<const Argument> inputs() const {
       return std::span(arguments).first(input_count);

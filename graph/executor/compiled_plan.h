@@ -1,0 +1,17 @@
+// Turns a compiled graph into a Plan, for one set of input shapes.
+#pragma once
+
+#include "graph/codegen/kernel_set.h"
+#include "graph/executor/framework.h"
+#include "graph/ir/graph.h"
+
+namespace opbridge {
+
+/// Throws Error, naming the input or the assumption, unless the graph was traced for such shapes.
+void check_extents(const Graph& graph, const Extents& extents);
+
+/// The plan borrows nothing from the arguments.
+[[nodiscard]] Plan plan_compiled_graph(const Graph& graph, const KernelSet& kernels,
+                                       const Extents& extents, const Framework& framework);
+
+}  // namespace opbridge

@@ -1,0 +1,246 @@
+// What generated CPU kernels are made of. Not for other use: it changes with the generator.
+//
+// Every value is a vector of N lanes of float, double, int or long. A bool is an int, 0 or 1.
+#pragma once
+
+#include <opbridge/abi.h>
+#include <opbridge/simd.h>
+
+namespace opbridge {
+inline namespace OPBRIDGE_TARGET {
+namespace simd::fused {
+
+template <class T>
+using Register = decltype(+Wide<T>{});
+
+template <class T, int N, class From>
+OPBRIDGE_SIMD_INLINE Vec<T, N> constant(From value) {
+  return splat<N>(static_cast<T>(value));
+}
+
+/// Rounds or wraps to a value that `To` can hold.
+template <class To, class V>
+OPBRIDGE_SIMD_INLINE Vec<Register<To>, kLanesOf<V>> cast(V v) {
+  if constexpr (__is_same(To, bool)) {
+    return convert<int>(v != 0) & 1;
+  } else if constexpr (__is_same(To, Register<To>)) {
+    return convert<To>(v);
+  } else if constexpr (__is_same(Register<To>, float)) {
+    using Codec = detail::Codec<To, kLanesOf<V>>;
+    return Codec::decode(Codec::encode(convert<float>(v)));
+  } else if constexpr (__is_same(To, unsigned char)) {
+    return convert<int>(v) & 0xff;
+  } else {
+    constexpr int kSpare = 32 - 8 * sizeof(To);
+    return convert<int>(v) << kSpare >> kSpare;
+  }
+}
+
+/// GCC makes vector code only of conversions that halve or double the width.
+template <class To, class V>
+OPBRIDGE_SIMD_INLINE auto resize(V v) {
+  if constexpr (sizeof(To) == 1 || sizeof(ElementOf<V>) == 1) {
+    return convert<To>(convert<short>(v));
+  } else {
+    return convert<To>(v);
+  }
+}
+
+/// `count`, if given, is the number of lanes that exist.
+template <int N, class T, class... Count>
+OPBRIDGE_SIMD_INLINE auto read(const T* from, Count... count) {
+  return resize<Register<T>>(load<N>(from, count...));
+}
+
+template <class T, class V, class... Count>
+OPBRIDGE_SIMD_INLINE void write(T* to, V v, Count... count) {
+  store(to, resize<Wide<T>>(v), count...);
+}
+
+template <int N, class T>
+OPBRIDGE_SIMD_INLINE auto broadcast(const T* from) {
+  return constant<Register<T>, N>(*from);
+}
+
+template <int N, class T>
+OPBRIDGE_SIMD_INLINE auto gather(const T* from, long stride, long count = N) {
+  T items[N] = {};
+  for (long lane = 0; lane < count; ++lane) items[lane] = from[lane * stride];
+  return read<N>(items);
+}
+
+template <class T, class V>
+OPBRIDGE_SIMD_INLINE void scatter(T* to, V v, long stride, long count = kLanesOf<V>) {
+  for (long lane = 0; lane < count; ++lane) to[lane * stride] = static_cast<T>(v[lane]);
+}
+
+// A reducer has `add`, `merge`, `lanes` for each lane's result and `total` for that of them all.
+
+/// Exact for integers.
+template <class V, class T = ElementOf<V>>
+struct Sum {
+  V sum{};
+
+  OPBRIDGE_SIMD_INLINE void add(V v) { sum += v; }
+  OPBRIDGE_SIMD_INLINE void merge(const Sum& other) { add(other.sum); }
+  [[nodiscard]] OPBRIDGE_SIMD_INLINE V lanes() const { return sum; }
+  [[nodiscard]] OPBRIDGE_SIMD_INLINE T total() const { return reduce_sum(sum); }
+};
+
+/// Floats are added as doubles, so that a long sum does not drift.
+template <class V>
+struct Sum<V, float> {
+  Vec<double, kLanesOf<V> / 2> low{}, high{};
+
+  OPBRIDGE_SIMD_INLINE void add(V v) {
+    low += convert<double>(detail::split(v).low);
+    high += convert<double>(detail::split(v).high);
+  }
+  OPBRIDGE_SIMD_INLINE void merge(const Sum& other) {
+    low += other.low;
+    high += other.high;
+  }
+  [[nodiscard]] OPBRIDGE_SIMD_INLINE V lanes() const {
+    return detail::join(convert<float>(low), convert<float>(high));
+  }
+  [[nodiscard]] OPBRIDGE_SIMD_INLINE float total() const {
+    return static_cast<float>(reduce_sum(low + high));
+  }
+};
+
+/// Doubles keep what each addition rounded away.
+template <class V>
+struct Sum<V, double> {
+  V sum{}, lost{};
+
+  OPBRIDGE_SIMD_INLINE void add(V v) {
+    const V next = sum + v;
+    const V taken = next - sum;
+    lost += (sum - (next - taken)) + (v - taken);
+    sum = next;
+  }
+  OPBRIDGE_SIMD_INLINE void merge(const Sum& other) {
+    add(other.sum);
+    lost += other.lost;
+  }
+  /// An infinite sum has lost NaN.
+  [[nodiscard]] OPBRIDGE_SIMD_INLINE V lanes() const { return lost == lost ? sum + lost : sum; }
+  [[nodiscard]] OPBRIDGE_SIMD_INLINE double total() const { return reduce_sum(lanes()); }
+};
+
+enum class Fold { kProduct, kMax, kMin };
+
+template <Fold Kind, class V>
+struct Folded {
+  V value;
+
+  OPBRIDGE_SIMD_INLINE void add(V v) {
+    if constexpr (Kind == Fold::kProduct) value *= v;
+    if constexpr (Kind == Fold::kMax) value = maximum(v, value);
+    if constexpr (Kind == Fold::kMin) value = minimum(v, value);
+  }
+  OPBRIDGE_SIMD_INLINE void merge(const Folded& other) { add(other.value); }
+  [[nodiscard]] OPBRIDGE_SIMD_INLINE V lanes() const { return value; }
+  [[nodiscard]] OPBRIDGE_SIMD_INLINE ElementOf<V> total() const {
+    if constexpr (Kind == Fold::kMax) return reduce_max(value);
+    if constexpr (Kind == Fold::kMin) return reduce_min(value);
+    ElementOf<V> product = 1;
+    for (int lane = 0; lane < kLanesOf<V>; ++lane) product *= value[lane];
+    return product;
+  }
+};
+
+/// The sums of neighbouring lanes: those of `a`, then those of `b`.
+template <int... Lane, class V>
+OPBRIDGE_SIMD_INLINE V add_pairs(V a, V b) {
+  if constexpr (sizeof...(Lane) < kLanesOf<V>) {
+    return add_pairs<Lane..., sizeof...(Lane)>(a, b);
+  } else {
+    return __builtin_shufflevector(a, b, (2 * Lane)...) +
+           __builtin_shufflevector(a, b, (2 * Lane + 1)...);
+  }
+}
+
+/// Lane `j` is the dot product of `x` and row `j` of `y`. Both are contiguous along `depth`.
+template <int N, bool IsWhole, class T>
+[[gnu::noinline]] Vec<T, N> dot_rows(const T* x, const T* y, long row, long depth, long count) {
+  Vec<T, N> sums[N] = {};
+  const auto step = [&](long k, auto... left) __attribute__((always_inline)) {
+    const auto shared = load<N>(x + k, left...);
+#pragma GCC unroll 16
+    for (int j = 0; j < N; ++j) {
+      const T* own = y + (IsWhole || j < count ? j : 0) * row;
+      sums[j] = simd::fma(shared, load<N>(own + k, left...), sums[j]);
+    }
+  };
+  long k = 0;
+  for (; k + N <= depth; k += N) step(k);
+  if (k < depth) step(k, depth - k);
+#pragma GCC unroll 4
+  for (int width = N / 2; width > 0; width /= 2) {
+#pragma GCC unroll 8
+    for (int j = 0; j < width; ++j) sums[j] = add_pairs(sums[2 * j], sums[2 * j + 1]);
+  }
+  return sums[0];
+}
+
+/// Lane `j` is the sum over `k` of `x[k * x_step] * y[k * y_step + j * lane]`.
+template <int N, bool IsContiguous, class T>
+[[gnu::noinline]] Vec<T, N> dot_columns(const T* x, long x_step, const T* y, long y_step, long lane,
+                                        long depth, long count) {
+  constexpr int kChains = 4;
+  Vec<T, N> sums[kChains] = {};
+  const auto step = [&](long k, Vec<T, N>& sum) __attribute__((always_inline)) {
+    const T* own = y + k * y_step;
+    sum = simd::fma(broadcast<N>(x + k * x_step),
+                    IsContiguous ? load<N>(own, count) : gather<N>(own, lane, count), sum);
+  };
+  long k = 0;
+  for (; k + kChains <= depth; k += kChains) {
+#pragma GCC unroll 4
+    for (int chain = 0; chain < kChains; ++chain) step(k + chain, sums[chain]);
+  }
+  for (; k < depth; ++k) step(k, sums[0]);
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+/// The same, where `x` too differs from lane to lane.
+template <int N, class T>
+[[gnu::noinline]] Vec<T, N> dot_lanes(const T* x, long x_step, long x_lane, const T* y, long y_step,
+                                      long y_lane, long depth, long count) {
+  Vec<T, N> sum{};
+  for (long k = 0; k < depth; ++k) {
+    sum = simd::fma(gather<N>(x + k * x_step, x_lane, count),
+                    gather<N>(y + k * y_step, y_lane, count), sum);
+  }
+  return sum;
+}
+
+/// What a kernel's threads share.
+struct Job {
+  OpbridgeValue* arguments;
+  OpbridgeContext* context;
+  void* partial_results;
+
+  template <class T>
+  [[nodiscard]] OPBRIDGE_SIMD_INLINE T* tensor(int position) const {
+    return static_cast<T*>(static_cast<DLTensor*>(arguments[position].pointer)->data);
+  }
+
+  /// Null on failure.
+  template <class V>
+  [[nodiscard]] OPBRIDGE_SIMD_INLINE V* scratch(long count) const {
+    return static_cast<V*>(context->allocate_workspace(context, (count + 1) * sizeof(V)));
+  }
+
+  /// Each of `items` has `size` elements, and a thread is worth waking for `worthwhile` of them.
+  OPBRIDGE_SIMD_INLINE int run(OpbridgeRangeBody body, long items, long size, long worthwhile) {
+    if (items <= 0) return 0;
+    if (items == 1 || items * size < 2 * worthwhile) return body(this, 0, items);
+    return context->parallel_for(context, items, worthwhile / size, body, this);
+  }
+};
+
+}  // namespace simd::fused
+}  // namespace OPBRIDGE_TARGET
+}  // namespace opbridge
