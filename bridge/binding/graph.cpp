@@ -5,6 +5,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "bridge/graphs/compile.h"
 #include "bridge/graphs/handle.h"
 #include "bridge/graphs/run.h"
 
@@ -185,6 +186,8 @@ void define(py::module_ module) {
           "weight_names", [](Self self) { return names_of(self.program().interface().weights()); })
       .def_property_readonly("output_count",
                              [](Self self) { return self.program().interface().outputs.size(); })
+      .def_property_readonly("convention",
+ [](Self self) { return self.program().interface().convention; })
       .def("fast_call", fast_call)
       .def("explain", [](Self self) { return py::bytes(self.program().explain()); })
       .def("watch",
@@ -204,6 +207,8 @@ void define(py::module_ module) {
         return std::pair(std::move(handle), std::move(weights));
       },
       Unlocked());
+  module.def("compile_graph", compile_graph, py::call_guard<torch::PyWarningHandler, py::gil_scoped_release>());
+  module.def("table_ops", table_ops);
   module.def("describe", describe, Unlocked());
 }
 

@@ -4,9 +4,11 @@
 #include <mutex>
 #include <utility>
 
+#include "bridge/backends/torch_framework.h"
 #include "bridge/graphs/run.h"
 #include "bridge/host/convert.h"
 #include "bridge/host/torch_host.h"
+#include "graph/executor/compiled_program.h"
 #include "graph/executor/describe.h"
 #include "graph/executor/tvm_program.h"
 #include "graph/format/text.h"
@@ -19,6 +21,10 @@ namespace {
 const ProgramReaders& readers() {
   static const ProgramReaders table{
       {std::string(TvmProgram::kKind), TvmProgram::read},
+      {std::string(CompiledProgram::kKind),
+       [](const Bundle& bundle, const Host& /*host*/) -> std::shared_ptr<const Program> {
+         return std::make_shared<const CompiledProgram>(bundle, torch_framework());
+       }},
   };
   return table;
 }

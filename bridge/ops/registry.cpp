@@ -109,6 +109,16 @@ class Registry {
     return publish(space, definitions);
   }
 
+  const Definition* find(const std::string& name) {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& [own_name, op] : operators_) {
+      if (own_name == name || (op.with_saved && op.with_saved->schema().name() == name)) {
+        return op.definition;
+      }
+    }
+    return nullptr;
+  }
+
   /// Of every signature in force, whatever order they were loaded in.
   std::string digest() {
     const std::scoped_lock lock(mutex_);
@@ -174,6 +184,8 @@ Registry& registry() {
 }
 
 }  // namespace
+
+const Definition* find_definition(const std::string& op) { return registry().find(op); }
 
 OpTexts register_module(const std::shared_ptr<const Module>& module, const std::string& space,
                         const std::optional<OpTexts>& ops) {

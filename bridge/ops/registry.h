@@ -10,6 +10,8 @@
 
 namespace opbridge {
 
+struct Definition;
+
 /// Signatures by op name.
 using OpTexts = std::map<std::string, std::string>;
 
@@ -17,5 +19,9 @@ using OpTexts = std::map<std::string, std::string>;
 /// manifest. Returns what was registered.
 OpTexts register_module(const std::shared_ptr<const Module>& module, const std::string& space,
                         const std::optional<OpTexts>& ops);
+
+/// What stands behind an op such as `norms::rms_norm`, or behind its form with saved outputs. Null
+/// unless opbridge registered it.
+[[nodiscard]] const Definition* find_definition(const std::string& op);
 
 }  // namespace opbridge

@@ -13,8 +13,32 @@ from opbridge._graph_profile import Profile, profile_graph
 from opbridge._library import StrPath
 
 
+def add_weight(module: nn.Module, path: Sequence[str], weight: Tensor) -> None:
+    # Straight into the dictionaries, since a weight may be named as a method is.
+    owner: Any = module
+    for name in path[:-1]:
+        if name not in owner._modules:
+            owner._modules[name] = nn.Module()
+        owner = owner._modules[name]
+    kept = owner._parameters if isinstance(weight, nn.Parameter) else owner._buffers
+    kept[path[-1]] = weight
+
+
+def find_weights(module: nn.Module, paths: Sequence[Sequence[str]]) -> list[Tensor]:
+    weights = []
+    for path in paths:
+        owner: Any = module
+        for name in path[:-1]:
+            owner = owner._modules[name]
+        leaf = path[-1]
+        weights.append(
+            owner._parameters[leaf] if leaf in owner._parameters else getattr(owner, leaf)
+        )
+    return weights
+
+
 class GraphModule(nn.Module):
-    """A graph that runs in one native call. ``load_graph`` returns it.
+    """A graph that runs in one native call. ``compile`` and ``load_graph`` return it.
 
     It takes its inputs by position or by name, and returns one tensor or a tuple of them. Each call
     reads the weights that the module has at that moment.
@@ -24,7 +48,7 @@ class GraphModule(nn.Module):
         super().__init__()
         self._attach(graph)
         for path, weight in zip(self._weight_paths, weights, strict=True):
-            self._add_weight(path, weight)
+            add_weight(self, path, weight)
 
     def _attach(self, graph: _native.Graph) -> None:
         self._graph = graph
@@ -36,27 +60,8 @@ class GraphModule(nn.Module):
         self._weight_paths = tuple(tuple(name.split(".")) for name in graph.weight_names)
         self._output_count = graph.output_count
 
-    def _add_weight(self, path: Sequence[str], weight: Tensor) -> None:
-        # Straight into the dictionaries, since a weight may be named as a method is.
-        owner: Any = self
-        for name in path[:-1]:
-            if name not in owner._modules:
-                owner._modules[name] = nn.Module()
-            owner = owner._modules[name]
-        kept = owner._parameters if isinstance(weight, nn.Parameter) else owner._buffers
-        kept[path[-1]] = weight
-
     def _weights(self) -> list[Tensor]:
-        weights = []
-        for path in self._weight_paths:
-            owner: Any = self
-            for name in path[:-1]:
-                owner = owner._modules[name]
-            leaf = path[-1]
-            weights.append(
-                owner._parameters[leaf] if leaf in owner._parameters else getattr(owner, leaf)
-            )
-        return weights
+        return find_weights(self, self._weight_paths)
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         names = self._input_names
@@ -142,16 +147,3 @@ class _GraphInTransit:
 
     def __setstate__(self, state: tuple[bytes, bytes]) -> None:
         self.graph = _native.Graph.from_bytes(*state)
-
-
-def load_graph(
-    path: StrPath, *, module: StrPath | None = None, params: StrPath | None = None
-) -> GraphModule:
-    """Load a saved bundle, a library that TVM exported, or TVM's graph JSON with its ``module``.
-
-    ``params`` is a file of weights, which add to and replace those in ``path``. The graph's other
-    arguments are its inputs. Libraries and bundles are native code: load only those that you trust.
-    """
-    module_path, params_path = (None if at is None else os.fsencode(at) for at in (module, params))
-    graph, weights = _native.load_graph(os.fsencode(path), module_path, params_path)
-    return GraphModule(graph, [nn.Parameter(weight, requires_grad=False) for weight in weights])

@@ -1,0 +1,91 @@
+"""Graphs that are compiled from PyTorch models."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from opbridge import _native
+from opbridge._convention import Convention
+from opbridge._graph import GraphModule
+
+
+class CompiledModule(GraphModule):
+    """Takes the arguments of the model that it was compiled from, and returns what that does."""
+
+    def __init__(self, graph: _native.Graph, weights: Sequence[Tensor]) -> None:
+        convention = Convention.from_json(graph.convention)
+        named = zip(graph.weight_names, weights, strict=True)
+        super().__init__(graph, [_with_strides(x, convention.strides.get(name)) for name, x in named])
+        self._convention = convention
+        self._result_spec: Any = None
+        for name in convention.transient:
+            path, _, leaf = name.rpartition(".")
+            owner: Any = self
+            for child in path.split(".") if path else []:
+                owner = owner._modules[child]
+            if leaf in owner._parameters:
+                owner._buffers[leaf] = owner._parameters.pop(leaf).detach()
+            owner._non_persistent_buffers_set.add(leaf)
+
+    def _flat_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        return self._convention.flatten(self._graph_name, args, kwargs)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        inputs = self._flat_inputs(args, kwargs)
+        outputs = super().forward(*inputs)
+        if self._convention.writes:
+            inputs += self._weights()
+        listed = [outputs] if self._output_count == 1 else outputs
+        return self._convention.finish(self._graph_name, inputs, listed, self._result_spec)
+
+
+class FlatCompiledModule(CompiledModule):
+    """The same for a model with nothing to arrange, at no cost in each call."""
+
+    forward = GraphModule.forward
+
+
+def compiled_module(graph: _native.Graph, weights: Sequence[Tensor]) -> CompiledModule:
+    is_flat = Convention.from_json(graph.convention).is_flat()
+    return (FlatCompiledModule if is_flat else CompiledModule)(graph, weights)
+
+
+def _with_strides(weight: Tensor, strides: Sequence[int] | None) -> Tensor:
+    """Bundles hold weights contiguously, and a call would copy any that was traced otherwise."""
+    if strides is None or list(weight.stride()) == list(strides):
+        return weight
+    steps = list(zip(weight.shape, strides, strict=True))
+    memory = weight.new_empty(1 + sum((size - 1) * step for size, step in steps))
+    places = torch.arange(len(memory), device=weight.device).as_strided(weight.shape, strides)
+    memory[places] = weight.detach()
+    return nn.Parameter(memory.as_strided(weight.shape, strides), requires_grad=False)
+
+
+def share_state(mirror: nn.Module, model: nn.Module) -> None:
+    """Gives ``mirror`` the model's own tables of weights, so that each sees the other's changes."""
+    for table in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(mirror)[table] = vars(model)[table]
+    for name, child in model._modules.items():
+        if child is not None:
+            share_state(cast(nn.Module, mirror._modules.setdefault(name, nn.Module())), child)
+
+
+def compile(
+    model: Callable[..., Any],
+    example_inputs: Tensor | Sequence[Any] | Mapping[str, Any],
+    dynamic_shapes: Any = None,
+    freeze: bool = False,
+) -> GraphModule:
+    """Trace a module or function, and compile its forward pass into one native call.
+
+    ``example_inputs`` are its arguments, by position or by name. Their shapes are fixed, except as
+    ``dynamic_shapes`` says in the form that ``torch.export.export`` takes. The result shares the
+    model's weights and sees each change to them. With ``freeze`` it takes a copy instead, which
+    allows more optimisation. For training, use ``torch.compile(model, backend="opbridge")``.
+    """
+    # Importing the tracer takes seconds.
+    from opbridge._compiler.exported import compile_exported
+
+    return cast(GraphModule, compile_exported(model, example_inputs, dynamic_shapes, freeze))

@@ -1,0 +1,1 @@
+"""Translates PyTorch's traced graphs for the compiler, which is in C++."""

@@ -1,0 +1,160 @@
+"""Writes FX nodes in the graph format, and hands them to the compiler."""
+
+import itertools
+import json
+import operator
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils._python_dispatch import _disable_current_modes
+
+from opbridge import _native
+from opbridge._compiler.calls import read_call, torch_name
+from opbridge._compiler.roles import Role, Roles, view_offset
+from opbridge._compiler.sizes import Json, Source, difference, plain_stride, translate
+
+_dump_numbers = itertools.count()
+
+
+class Importer:
+    """One graph. A tensor that it reads but was not told of becomes an input."""
+
+    def __init__(self, roles: Roles, name: str) -> None:
+        self._roles = roles
+        #: What each input stands for. A Source is a number ``n``, and is passed as a tensor of
+        #: shape ``(max(n, 0), max(-n, 0), 0)``.
+        self.inputs: list[fx.Node | Source] = []
+        self._ids: dict[fx.Node, int] = {}
+        self._constants: list[Tensor] = []
+        skipped = os.environ.get("OPBRIDGE_SKIP_PASSES", "").replace(",", " ").split()
+        self._graph: dict[str, Any] = {
+            "version": 1,
+            "name": name,
+            "default_float": torch_name(torch.get_default_dtype()),
+            "skipped": skipped,
+        } | {key: [] for key in ("values", "inputs", "weights", "nodes", "outputs", "checks")}
+
+    def add_inputs(self, names: Mapping[fx.Node, str]) -> None:
+        # All are listed first, since their sizes may be given in terms of each other.
+        for node, name in names.items():
+            self.inputs.append(node)
+            self._graph["inputs"].append([name, self._reserve(node)])
+        for node in names:
+            self._describe(node)
+
+    def add_weight(self, node: fx.Node, name: str) -> None:
+        self._graph["weights"].append([name, self._define(node)])
+
+    def add_constant(self, node: fx.Node, tensor: Tensor) -> None:
+        """Takes a copy of the tensor, with the same strides."""
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        span = 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
+        copy = tensor.detach().as_strided([span], [1]).clone()
+        self._define(node, constant=len(self._constants))
+        self._constants.append(copy.as_strided(tensor.shape, tensor.stride()))
+
+    def add_check(self, condition: Any, text: str) -> None:
+        self._graph["checks"].append([translate(condition, self._symbol), text])
+
+    def add_nodes(self, nodes: Iterable[fx.Node]) -> None:
+        for node in nodes:
+            if self._roles[node] is Role.NATIVE and node.target is not operator.getitem:
+                self._add_call(node)
+
+    def compile(self, outputs: Iterable[fx.Node], convention: str = "") -> _native.Graph:
+        self._graph |= {"outputs": list(map(self._value, outputs)), "convention": convention}
+        dump = _dumper()
+        # Folding runs real ops, which a tracer that is still active must not see.
+        with _disable_current_modes():
+            graph = _native.compile_graph(json.dumps(self._graph), self._constants, dump)
+        if dump:
+            dump("explain", graph.explain().decode())
+        return graph
+
+    def _add_call(self, node: fx.Node) -> None:
+        call = read_call(node, self._symbol)
+        operands = list(map(self._value, call.operands))
+        results: dict[int, int] = {}
+        if isinstance(node.meta.get("val"), Tensor):
+            results[0] = self._define(node)
+        for user in node.users:
+            if user.target is operator.getitem and isinstance(user.meta.get("val"), Tensor):
+                item: Any = user.args[1]
+                item %= len(node.meta["val"])
+                pick = call.picks.get(item, item)
+                if pick not in results:
+                    results[pick] = self._define(user)
+                self._ids[user] = results[pick]
+        self._graph["nodes"].append(
+            {
+                "name": node.name,
+                "op": call.op.name(),
+                "pure": call.is_pure,
+                "operands": operands,
+                "arguments": call.arguments,
+                "results": list(results.items()),
+            }
+        )
+
+    def _value(self, node: fx.Node) -> int:
+        root = self._roles.root(node)
+        if root not in self._ids:
+            self.add_inputs({root: root.name})
+        if node not in self._ids:
+            offset = translate(view_offset(node.meta["val"], root.meta["val"]), self._symbol)
+            self._define(node, base=self._ids[root], offset=offset)
+        return self._ids[node]
+
+    def _define(self, node: fx.Node, **facts: Json) -> int:
+        self._reserve(node)
+        self._describe(node, **facts)
+        return self._ids[node]
+
+    def _reserve(self, node: fx.Node) -> int:
+        self._ids[node] = len(self._graph["values"])
+        self._graph["values"].append(None)
+        return self._ids[node]
+
+    def _describe(self, node: fx.Node, **facts: Json) -> None:
+        tensor = node.meta["val"]
+        self._graph["values"][self._ids[node]] = facts | {
+            "dtype": torch_name(tensor.dtype),
+            "shape": [translate(size, self._symbol) for size in tensor.shape],
+            "strides": [translate(plain_stride(step), self._symbol) for step in tensor.stride()],
+        }
+
+    def _symbol(self, symbol: Any) -> Json:
+        source = self._roles.sources[symbol]
+        if source.reading[:1] == ("size",) and self._roles.is_expressible(source.node):
+            self._value(source.node)
+            value = ["extent", self.inputs.index(source.node), source.reading[1]]
+        else:
+            if source not in self.inputs:
+                self._add_number(source, str(symbol))
+            position = self.inputs.index(source)
+            value = difference(["extent", position, 0], ["extent", position, 1])
+        value = ["+", value, -source.shift]
+        return value if source.scale == 1 else ["//", value, source.scale]
+
+    def _add_number(self, source: Source, name: str) -> None:
+        shape = [["extent", len(self.inputs), 0], ["extent", len(self.inputs), 1], 0]
+        self.inputs.append(source)
+        self._graph["inputs"].append([name, len(self._graph["values"])])
+        self._graph["values"].append({"dtype": "uint8", "shape": shape, "strides": [1, 1, 1]})
+
+
+def _dumper() -> Callable[[str, str], None] | None:
+    folder = os.environ.get("OPBRIDGE_DUMP_DIR")
+    if not folder:
+        return None
+    prefix, steps = f"{os.getpid()}-{next(_dump_numbers):03}", itertools.count()
+    Path(folder).mkdir(parents=True, exist_ok=True)
+
+    def dump(name: str, text: str) -> None:
+        Path(folder, f"{prefix}-{next(steps):02}-{name}.txt").write_text(text, encoding="utf-8")
+
+    return dump

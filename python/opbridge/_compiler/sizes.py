@@ -1,0 +1,114 @@
+"""Symbolic sizes, in terms of the extents of a graph's inputs."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch.utils._sympy import functions
+from torch.utils._sympy.symbol import SymT, symbol_is_type
+
+Json = Any
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class InexpressibleError(Exception):
+    """Something that the graph format cannot say. PyTorch is left to run it."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A placeholder, or one of its sizes, that equals ``scale * symbol + shift``."""
+
+    node: fx.Node
+    #: A method of tensors and its arguments, or nothing for a placeholder that is a number.
+    reading: tuple[Any, ...]
+    scale: int
+    shift: int
+
+
+def expression(value: Any) -> Any:
+    return value.node.expr if isinstance(value, SYMBOLIC) else sympy.sympify(value)
+
+
+def find_sources(placeholders: Iterable[fx.Node]) -> dict[Any, Source]:
+    """For each symbol that the placeholders determine, the cheapest place to read it."""
+    readings: list[tuple[fx.Node, tuple[Any, ...], Any]] = []
+    for node in placeholders:
+        value = node.meta.get("val")
+        if isinstance(value, torch.SymInt):
+            readings.append((node, (), value))
+        elif isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
+            readings += [(node, ("size", axis), size) for axis, size in enumerate(value.shape)]
+            readings += [(node, ("stride", axis), step) for axis, step in enumerate(value.stride())]
+            readings.append((node, ("storage_offset",), value.storage_offset()))
+
+    candidates: dict[Any, list[Source]] = {}
+    for node, reading, value in readings:
+        if not isinstance(value, torch.SymInt):
+            continue
+        shift, rest = expression(value).as_coeff_Add()
+        scale, symbol = rest.as_coeff_Mul()
+        if symbol.is_Symbol and not symbol_is_type(symbol, SymT.UNBACKED_INT):
+            candidates.setdefault(symbol, []).append(Source(node, reading, int(scale), int(shift)))
+    return {
+        symbol: min(sources, key=lambda s: (s.reading[:1] != ("size",), s.scale != 1, s.shift != 0))
+        for symbol, sources in candidates.items()
+    }
+
+
+def difference(left: Json, right: Json) -> Json:
+    return ["+", left, ["*", -1, right]]
+
+
+def translate(value: Any, symbol: Callable[[Any], Json]) -> Json:
+    """An integer, or a condition as 0 or 1, in the form that docs/compiler.md describes."""
+    if type(value) is int:
+        return value
+    term = expression(value)
+    if term.is_Integer or isinstance(term, sympy.logic.boolalg.BooleanAtom):
+        return int(term) if term.is_Integer else int(bool(term))
+    if term.is_Symbol:
+        return symbol(term)
+    parts = [translate(argument, symbol) for argument in term.args]
+    if isinstance(term, sympy.Add):
+        return ["+", *parts]
+    if isinstance(term, sympy.Mul | sympy.And):
+        return ["*", *parts]
+    if isinstance(term, sympy.Pow | functions.PowByNatural) and parts[1] in range(1, 65):
+        return ["*", *[parts[0]] * parts[1]]
+    if isinstance(term, sympy.Max | functions.Max | sympy.Or):
+        return ["max", *parts]
+    if isinstance(term, sympy.Min | functions.Min):
+        return ["min", *parts]
+    if isinstance(term, functions.FloorDiv):
+        return ["//", *parts]
+    if isinstance(term, sympy.Mod | functions.Mod | functions.PythonMod):
+        return difference(parts[0], ["*", parts[1], ["//", *parts]])
+    if isinstance(term, sympy.Not):
+        return difference(1, parts[0])
+    if term.is_Relational:
+        return _comparison(term.rel_op, *parts)
+    raise InexpressibleError(f"the size {term}")
+
+
+def _comparison(operator: str, left: Json, right: Json) -> Json:
+    def exceeds(larger: Json, smaller: Json) -> Json:
+        return ["min", 1, ["max", 0, difference(larger, smaller)]]
+
+    above, below = exceeds(left, right), exceeds(right, left)
+    unequal = ["+", above, below]
+    failure = {"<=": above, ">=": below, "==": unequal}.get(operator)
+    return difference(1, failure) if failure else {">": above, "<": below, "!=": unequal}[operator]
+
+
+def plain_stride(value: Any) -> Any:
+    """Without PyTorch's ``max(1, extent)``, which matters only where there are no elements."""
+    if not isinstance(value, SYMBOLIC):
+        return value
+    return expression(value).replace(
+        lambda term: isinstance(term, sympy.Max | functions.Max) and 1 in term.args,
+        lambda term: term.func(*(argument for argument in term.args if argument != 1)),
+    )

@@ -1,0 +1,150 @@
+"""Between a model's own arguments and results, and the flat lists that its graph has."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+#: An argument's leaves by their paths: None for one that the graph takes, or else the repr of the
+#: constant that it was traced with.
+Leaves = dict[str, str | None]
+
+
+def _leaves(value: Any) -> dict[str, Any]:
+    if isinstance(value, Tensor):
+        return {"": value}
+    return {pytree.keystr(path): leaf for path, leaf in pytree.tree_leaves_with_path(value)}
+
+
+def describe_argument(value: Any, variables: Iterator[bool]) -> Leaves:
+    """Takes an item of ``variables`` for each leaf."""
+    return {path: None if next(variables) else repr(leaf) for path, leaf in _leaves(value).items()}
+
+
+def describe_result(spec: Any) -> Any:
+    """None for a leaf. Every container becomes a dict, a list or a tuple."""
+    if spec.is_leaf():
+        return None
+    items = [describe_result(spec.child(at)) for at in range(spec.num_children)]
+    keys = spec.context
+    has_keys = isinstance(keys, list) and all(isinstance(key, str | int) for key in keys)
+    if issubclass(spec.type, Mapping) and has_keys:
+        return {"keys": keys, "items": items}
+    return {"list": spec.type is list, "items": items}
+
+
+def has_own_types(spec: Any) -> bool:
+    """Whether ``describe_result`` loses something."""
+    is_plain = spec.is_leaf() or spec.type in (tuple, list)
+    is_plain = is_plain or (spec.type is dict and "keys" in describe_result(spec))
+    return not is_plain or any(has_own_types(spec.child(at)) for at in range(spec.num_children))
+
+
+def _build(structure: Any, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    items = [_build(item, leaves) for item in structure["items"]]
+    if "keys" in structure:
+        return dict(zip(structure["keys"], items, strict=True))
+    return items if structure["list"] else tuple(items)
+
+
+@dataclasses.dataclass(frozen=True)
+class Convention:
+    """Bundles store it, so its fields are part of their format."""
+
+    parameters: dict[str, Leaves]
+    #: How many of the parameters can be given by position.
+    positional: int
+    result: Any
+    #: The result's leaves that the graph does not compute, by their positions.
+    literals: dict[str, Any]
+    #: The graph's last outputs are new values for its arguments at these positions.
+    writes: list[int]
+    #: The weights that are in no state_dict, and the strides of those that are not contiguous.
+    transient: list[str]
+    strides: dict[str, Sequence[int]]
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @staticmethod
+    def from_json(text: str) -> "Convention":
+        return Convention(**json.loads(text))
+
+    def input_names(self) -> list[str]:
+        leaves = self.parameters.items()
+        return [name + path for name, paths in leaves for path, fixed in paths.items() if not fixed]
+
+    def is_flat(self) -> bool:
+        """Whether the model is called just as its graph is."""
+        count = 0 if self.result is None else len(self.result["items"])
+        flat_tuple = {"list": False, "items": [None] * count}
+        return (
+            all(leaves == {"": None} for leaves in self.parameters.values())
+            and self.positional == len(self.parameters)
+            and (self.result is None or (self.result == flat_tuple and count != 1))
+            and not (self.literals or self.writes)
+        )
+
+    def flatten(self, graph: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        given = dict(zip(self.parameters, args, strict=False)) | dict(kwargs)
+        is_whole = given.keys() == self.parameters.keys() and len(given) == len(args) + len(kwargs)
+        if not is_whole or len(args) > self.positional:
+            raise TypeError(
+                f"{graph}: it got {len(args)} inputs by position and {list(kwargs)} by name. It "
+                f"was compiled for {list(self.parameters)}, the first {self.positional} by either."
+            )
+        inputs = []
+        for name, wanted in self.parameters.items():
+            leaves = _leaves(given[name])
+            if leaves.keys() != wanted.keys():
+                raise TypeError(
+                    f"{graph}: input {name!r} has the parts {list(leaves)}, but was compiled with "
+                    f"{list(wanted)}. Compile the graph again."
+                )
+            for path, fixed in wanted.items():
+                if fixed is None:
+                    inputs.append(leaves[path])
+                elif repr(leaves[path]) != fixed:
+                    raise ValueError(
+                        f"{graph}: input {name + path!r} is {leaves[path]!r}, but was compiled as "
+                        f"the constant {fixed}. Pass a tensor, or compile the graph again."
+                    )
+        return inputs
+
+    def finish(
+        self, graph: str, arguments: Sequence[Any], outputs: Sequence[Any], spec: Any
+    ) -> Any:
+        """Makes the model's writes and builds its result, in its own types if there is a spec."""
+        count = len(outputs) - len(self.writes)
+        if self.writes and not torch.compiler.is_compiling():
+            self._refuse_shared_memory(graph, arguments)
+        for at, value in zip(self.writes, outputs[count:], strict=True):
+            with torch.no_grad():
+                arguments[at].copy_(value)
+        computed = iter(outputs[:count])
+        leaves = [
+            self.literals[str(at)] if str(at) in self.literals else next(computed)
+            for at in range(count + len(self.literals))
+        ]
+        return _build(self.result, iter(leaves)) if spec is None else spec.unflatten(leaves)
+
+    def _refuse_shared_memory(self, graph: str, arguments: Sequence[Any]) -> None:
+        inputs = range(len(self.input_names()))
+        for written in self.writes:
+            for other in inputs if written not in inputs else range(len(arguments)):
+                pair = arguments[written], arguments[other]
+                if (
+                    other != written
+                    and isinstance(pair[1], Tensor)
+                    and torch._C._is_alias_of(*pair)
+                ):
+                    raise ValueError(
+                        f"{graph}: it writes an argument that shares memory with another, and was "
+                        "traced as if none did. Clone one of them."
+                    )
