@@ -5,12 +5,14 @@
 #include <cstring>
 #include <utility>
 
+#include "graph/executor/thread_tuner.h"
 #include "kernels/base/error.h"
 #include "kernels/loader/tvm_abi.h"
 
 namespace opbridge {
 namespace {
 
+using Clock = std::chrono::steady_clock;
 using Kind = Plan::Storage::Kind;
 
 constexpr std::uint32_t kNone = UINT32_MAX;
@@ -143,7 +145,8 @@ struct Executor::Frame {
         operands(arguments.size()),
         addresses(layout.plan.storages.size()),
         held(layout.returned.empty() ? 0 : layout.plan.storages.size()),
-        results(layout.most_results) {
+        results(layout.most_results),
+        tuner(layout.calls.size()) {
     tensors.reserve(layout.slots.size());
     for (const Layout::Slot& slot : layout.slots) tensors.push_back(slot.tensor);
     for (std::size_t at = 0; at < arguments.size(); ++at) {
@@ -181,6 +184,7 @@ struct Executor::Frame {
   std::vector<char*> addresses;
   std::vector<Buffer> held;
   std::vector<Buffer> results;
+  ThreadTuner tuner;
   const void* arena = nullptr;
   std::unique_ptr<Frame> next_idle;
 };
@@ -261,17 +265,23 @@ class Executor::Run {
   void run_steps(KernelCall& call, StepObserver* observer) {
     OpbridgeValue* const arguments = frame_->arguments.data();
     int* const codes = const_cast<int*>(layout_.codes.data());
+    ThreadTuner& tuner = frame_->tuner;
+    const bool tuning = !tuner.is_settled();
     for (std::size_t at = 0, end = layout_.calls.size(); at < end; ++at) {
       const Layout::Call& step = layout_.calls[at];
       if (observer != nullptr) observer->before(plan_.steps[at]);
+      const Clock::time_point start = tuning ? Clock::now() : Clock::time_point{};
+      call.prefers_one_task = tuner.runs_alone(at);
       if (step.kernel.function == nullptr) {
         run_backend(plan_.steps[at], step);
       } else if (!call.run(step.kernel, arguments + step.first, codes + step.first, step.count)) {
         refuse(plan_.name, ": node '", plan_.steps[at].name, "' failed: ", call.take_error());
       }
+      if (tuning) tuner.record(at, Clock::now() - start);
       if (observer != nullptr) show_results(plan_.steps[at], *observer);
       if (step.releases) release_after(at);
     }
+    if (tuning) tuner.finish_run();
   }
 
   void run_backend(const Plan::Step& step, const Layout::Call& call) {

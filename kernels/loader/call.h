@@ -59,6 +59,10 @@ class KernelCall : private OpbridgeContext {
 
   [[nodiscard]] const Host& host() const { return host_; }
   [[nodiscard]] DLDevice device() const { return device_; }
+  using OpbridgeContext::stream;
+
+  /// For a TVM kernel that leaves the number of its tasks to the host.
+  bool prefers_one_task = false;
 
  private:
   static KernelCall& of(OpbridgeContext* context) { return *static_cast<KernelCall*>(context); }

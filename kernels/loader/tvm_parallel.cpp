@@ -81,7 +81,8 @@ int run_each(KernelCall& call, int count, Body body) {
 int tvm_launch(TvmTask task, void* data, int task_count) noexcept {
   KernelCall* call = KernelCall::current();
   if (call == nullptr) return -1;
-  TvmTaskGroup group{nullptr, task_count > 0 ? task_count : call->host().thread_count()};
+  if (task_count <= 0) task_count = call->prefers_one_task ? 1 : call->host().thread_count();
+  TvmTaskGroup group{nullptr, task_count};
   return run_each(*call, group.task_count, [&](int at) { return task(at, &group, data); });
 }
 

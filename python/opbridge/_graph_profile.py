@@ -8,7 +8,8 @@ from torch import Tensor
 
 from opbridge import _native
 
-_TIMED_RUNS = 5
+#: Enough that most come after the executor has settled which nodes to run on one thread.
+_TIMED_RUNS = 15
 
 
 @dataclass(frozen=True)
