@@ -7,6 +7,7 @@
 #include "bridge/ops/schema.h"
 #include "kernels/base/digest.h"
 #include "kernels/base/error.h"
+#include "kernels/loader/tvm_abi.h"
 
 namespace opbridge {
 namespace {
@@ -45,7 +46,10 @@ std::vector<Signature> signatures_of(const Module& module, const std::optional<O
   }
   std::vector<Signature> signatures;
   for (const auto& [name, text] : *ops) {
-    const Signature& signature = signatures.emplace_back(parse_signature(name, text));
+    Signature& signature = signatures.emplace_back(parse_signature(name, text));
+    if (signature.alignment == kAlignment) {
+      signature.alignment = tvm_alignment(module.library().image());
+    }
     if (signature.name == name) continue;
     refuse(name, ": its signature starts with another name, ", signature.name, ". Remove that; to ",
            "call a kernel of that name, end with '= ", signature.name, "'.");

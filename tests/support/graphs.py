@@ -2,10 +2,13 @@
 
 import json
 import struct
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
 
+import opbridge
 from support import ROOT, built_module
 
 PACKED = "tests/graph/modules/packed.c"
@@ -104,3 +107,19 @@ def scaling_graph(weight_names=("layer.0.weight", "gain"), size=3):
         value = graph.call("multiply", value, graph.argument(name, [size]))
     values = [torch.arange(1.0, size + 1), torch.full([size], 10.0)]
     return graph.json(value), dict(zip(weight_names, values, strict=False))
+
+
+def build_and_run(project, folder, *model_sources):
+    """What the CMake project's program prints, once it is built in `folder`."""
+    settings = [
+        f"-Dopbridge_DIR={opbridge.cmake_dir()}",
+        f"-DOPBRIDGE_TORCH_DIR={Path(torch.__file__).parent}",
+        f"-DMODEL_SOURCES={';'.join(map(str, model_sources))}",
+    ]
+    subprocess.run(["cmake", "-S", project, "-B", folder, *settings], check=True)
+    subprocess.run(["cmake", "--build", folder], check=True)
+    return subprocess.check_output("./program", cwd=folder, text=True)
+
+
+def as_list(outputs):
+    return list(outputs) if isinstance(outputs, tuple) else [outputs]

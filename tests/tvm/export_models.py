@@ -78,13 +78,14 @@ def several():
 
 
 def random_numbers():
+    like = te.placeholder((4,), name="like")
     fill = te.extern(
         (4,),
-        [],
+        [like],
         lambda _, outs: tvm.tir.call_packed("tvm.contrib.random.uniform", 0.0, 1.0, outs[0]),
         dtype="float32",
     )
-    return tvm.lower(te.create_schedule(fill.op), [fill], name="uniform")
+    return tvm.lower(te.create_schedule(fill.op), [like, fill], name="uniform")
 
 
 def two_stages_with_a_barrier():
@@ -119,6 +120,15 @@ def export_kernels(stem):
         random_numbers(),
     ]
     tvm.build(kernels, target="llvm").export_library(f"{stem}.so")
+
+
+def export_increment(stem):
+    x = te.placeholder((1,), name="x")
+    y = te.compute((1,), lambda i: x[i] + 1)
+    tvm.build(te.create_schedule(y.op), [x, y], "llvm", name="increment").export_library(
+        f"{stem}.so"
+    )
+    np.savez(f"{stem}.inputs.npz", x=sample((1,)))
 
 
 def export_graph(stem, model, target="llvm", **options):
@@ -164,6 +174,8 @@ EXPORTS = {
     ),
     "aot": lambda stem: export_graph(stem, mlp(), executor=relay.backend.Executor("aot")),
     "kernels": export_kernels,
+    "increment": export_increment,
+    "small": lambda stem: export_graph(stem, mlp(layers=8, width=64), NATIVE),
 }
 
 if __name__ == "__main__":

@@ -13,9 +13,11 @@ typedef int (*Task)(int, Group*, void*);
 #ifdef UNDEFINED_NAMES
 #define DECLARE(name) name
 #define CALL(name) name
+#define ALIGNMENT 64
 #else
 #define DECLARE(name) (*__##name)
 #define CALL(name) __##name
+#define ALIGNMENT 128
 #endif
 
 void DECLARE(TVMAPISetLastError)(const char*);
@@ -59,7 +61,7 @@ static int fail(const char* message) {
 /* (x, y) */
 int add_one(OpbridgeValue* arguments) {
   for (int at = 0; at < 2; ++at) {
-    if ((uintptr_t)floats(arguments, at) % 64 != 0) return fail("a tensor is not aligned");
+    if ((uintptr_t)floats(arguments, at) % ALIGNMENT != 0) return fail("a tensor is not aligned");
     if (tensor(arguments, at)->strides != NULL) return fail("a tensor has strides");
   }
   for (int64_t at = 0, end = length(arguments); at < end; ++at)

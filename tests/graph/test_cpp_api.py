@@ -1,0 +1,27 @@
+"""<opbridge/graph.h>, in a program that has no Python."""
+
+import opbridge
+from support import ROOT
+from support.graphs import PACKED, blob_bytes, build_and_run, scaling_graph, write_files
+
+
+def test_a_program_runs_bundles_and_system_libraries(tmp_path):
+    opbridge.load_graph(**write_files(tmp_path, *scaling_graph())).save(tmp_path / "net.opb")
+    (tmp_path / "blob").write_bytes(blob_bytes(*scaling_graph()))
+    (tmp_path / "model.c").write_text(
+        f'#define UNDEFINED_NAMES\n#define BLOB "{tmp_path / "blob"}"\n#include "{ROOT / PACKED}"\n'
+    )
+
+    printed = build_and_run(ROOT / "tests/graph/program", tmp_path, tmp_path / "model.c")
+
+    assert printed.splitlines() == [
+        "60",
+        'default {"nodes" gain',
+        "x 1 1",
+        "net.opb: weight 'layer.0.weight' has no value. Set it first.",
+        "60",
+        "6",
+        "60",
+        "net.opb: it was built for cpu, so it cannot run on cuda.",
+    ]
+    assert (tmp_path / "again.opb").read_bytes() == (tmp_path / "net.opb").read_bytes()
