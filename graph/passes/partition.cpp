@@ -53,6 +53,7 @@ class Partitioner {
         group_of_(graph.nodes.size()),
         members_(graph.nodes.size()),
         rows_(graph.nodes.size()),
+        follows_(graph.nodes.size()),
         groups_(graph.nodes.size()) {}
 
   std::vector<Group> run() {
@@ -101,11 +102,14 @@ class Partitioner {
     if (match == nullptr || match->row->gathering == Gathering::kMatmul) return;
     if (match->row->reduces()) {
       rows_[at] = selected(space_of(graph_, node), match->reduced);
+      follows_[at] = at + 1;
       return;
     }
     for (const ValueId id : node.operands) {
       const std::optional<std::size_t> from = producer_[graph_.values[id].base];
-      if (from && rows_[at].empty()) rows_[at] = rows_[*from];
+      if (!from || follows_[*from] <= follows_[at]) continue;
+      follows_[at] = follows_[*from];
+      rows_[at] = rows_[*from];
     }
   }
 
@@ -282,8 +286,10 @@ class Partitioner {
   /// The rest are by node.
   std::vector<std::size_t> group_of_;
   std::vector<Group::Member> members_;
-  /// The extents that the node reduces, or else that the nearest reduction before it does.
+  /// The extents that the node reduces, or else that the last reduction behind it does, and one
+  /// past that reduction's position.
   std::vector<Sizes> rows_;
+  std::vector<std::size_t> follows_;
   std::vector<Growing> groups_;
 };
 

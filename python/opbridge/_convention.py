@@ -32,7 +32,7 @@ def describe_result(spec: Any) -> Any:
     items = [describe_result(spec.child(at)) for at in range(spec.num_children)]
     keys = spec.context
     has_keys = isinstance(keys, list) and all(isinstance(key, str | int) for key in keys)
-    if issubclass(spec.type, Mapping) and has_keys:
+    if has_keys and isinstance(spec.type, type) and issubclass(spec.type, Mapping):
         return {"keys": keys, "items": items}
     return {"list": spec.type is list, "items": items}
 

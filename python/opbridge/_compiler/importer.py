@@ -65,12 +65,15 @@ class Importer:
             if self._roles[node] is Role.NATIVE and node.target is not operator.getitem:
                 self._add_call(node)
 
-    def compile(self, outputs: Iterable[fx.Node], convention: str = "") -> _native.Graph:
+    def to_json(self, outputs: Iterable[Any], convention: str = "") -> str:
         self._graph |= {"outputs": list(map(self._value, outputs)), "convention": convention}
-        dump = _dumper()
+        return json.dumps(self._graph)
+
+    def compile(self, outputs: Iterable[fx.Node], convention: str = "") -> _native.Graph:
+        text, dump = self.to_json(outputs, convention), _dumper()
         # Folding runs real ops, which a tracer that is still active must not see.
         with _disable_current_modes():
-            graph = _native.compile_graph(json.dumps(self._graph), self._constants, dump)
+            graph = _native.compile_graph(text, self._constants, dump)
         if dump:
             dump("explain", graph.explain().decode())
         return graph
