@@ -36,8 +36,12 @@ def compare(
     rounds: int = 15,
     round_seconds: float = 0.02,
     synchronize: Work = lambda: None,
+    rest: Work = lambda: None,
 ) -> dict[str, float]:
-    """The median seconds per call of each. They take turns, so that drift reaches all alike."""
+    """The median seconds per call of each. They take turns, so that drift reaches all alike.
+
+    ``rest`` comes before each turn, and can wait for the last contestant's threads to stop spinning.
+    """
     calls = {}
     for name, work in contestants.items():
         work()
@@ -49,6 +53,7 @@ def compare(
     try:
         for _ in range(rounds):
             for name, work in contestants.items():
+                rest()
                 work()  # Takes the caches back from the contestant before.
                 samples[name].append(_seconds_per_call(work, calls[name], synchronize))
     finally:
