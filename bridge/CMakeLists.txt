@@ -31,6 +31,16 @@ add_library(opbridge SHARED plugin/plugin.cpp)
 target_compile_definitions(opbridge PRIVATE OPBRIDGE_TORCH_VERSION="${torch_version}")
 target_link_libraries(opbridge PRIVATE opbridge_torch ${CMAKE_DL_LIBS})
 
+if(OPBRIDGE_CUDA_INCLUDE AND EXISTS ${OPBRIDGE_TORCH_DIR}/lib/libc10_cuda.so)
+  add_library(opbridge_cuda MODULE cuda/capture_pool.cpp)
+  target_include_directories(opbridge_cuda PRIVATE ${PROJECT_SOURCE_DIR})
+  target_include_directories(opbridge_cuda SYSTEM PRIVATE ${OPBRIDGE_CUDA_INCLUDE})
+  # Its one reference to torch_cuda is weak, which would not count as a need.
+  target_link_libraries(opbridge_cuda PRIVATE -Wl,--no-as-needed opbridge_torch c10_cuda torch_cuda)
+  set_target_properties(opbridge_cuda PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
+  install(TARGETS opbridge_cuda DESTINATION lib)
+endif()
+
 add_library(opbridge_tvm_system_library STATIC system_library/tvm_names.cpp)
 
 file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)

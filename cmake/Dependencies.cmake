@@ -29,6 +29,14 @@ find_path(OPBRIDGE_JSON_INCLUDE nlohmann/json.hpp HINTS ${json_package}/include 
 add_library(opbridge_json INTERFACE)
 target_include_directories(opbridge_json SYSTEM INTERFACE ${OPBRIDGE_JSON_INCLUDE})
 
+# Nothing that is installed needs the toolkit at run time, and only cuda_graph needs it to build.
+find_program(nvcc_path nvcc HINTS ENV CUDA_HOME PATH_SUFFIXES bin NO_CACHE)
+if(nvcc_path)
+  file(REAL_PATH ${nvcc_path} nvcc_path)
+endif()
+find_path(OPBRIDGE_CUDA_INCLUDE crt/host_defines.h PATH_SUFFIXES include
+          HINTS ENV CUDA_HOME ${nvcc_path}/../.. /usr/local/cuda ${OPBRIDGE_TORCH_DIR}/../nvidia/cu13)
+
 if(NOT OPBRIDGE_CUDA STREQUAL "OFF" AND OPBRIDGE_BUILD_LIBRARY)
   find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME PATH_SUFFIXES bin)
   if(CMAKE_CUDA_COMPILER OR OPBRIDGE_CUDA STREQUAL "ON")

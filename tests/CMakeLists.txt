@@ -34,3 +34,14 @@ opbridge_add_tests(kernels_test kernels)
 opbridge_add_tests(graph_test graph)
 add_subdirectory(kernels/simd)
 opbridge_add_tests(cpu_test graph/cpu)
+
+if(OPBRIDGE_CUDA_INCLUDE)
+  # It has the driver's name, so that opening the driver finds it in the one program that links it.
+  add_library(recording_driver SHARED cuda/recording_driver.cpp)
+  set_target_properties(recording_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                                                    LIBRARY_OUTPUT_DIRECTORY recording_driver)
+  target_include_directories(recording_driver PRIVATE ${PROJECT_SOURCE_DIR})
+  target_include_directories(recording_driver SYSTEM PRIVATE ${OPBRIDGE_CUDA_INCLUDE})
+  opbridge_add_tests(cuda_test cuda)
+  target_link_libraries(cuda_test PRIVATE recording_driver)
+endif()

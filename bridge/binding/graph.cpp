@@ -65,7 +65,7 @@ class FastCall {
     if (!can_skip_dispatcher(tensors)) Py_RETURN_NOTIMPLEMENTED;
     GraphOutputs outputs = [&] {
       const py::gil_scoped_release unlocked;
-      return run_program(graph_->program(), tensors);
+      return graph_->run(tensors);
     }();
     if (outputs.size() == 1) return THPVariable_Wrap(std::move(outputs[0]));
     py::tuple tuple(outputs.size());
@@ -187,7 +187,12 @@ void define(py::module_ module) {
       .def_property_readonly("output_count",
                              [](Self self) { return self.program().interface().outputs.size(); })
       .def_property_readonly("convention",
- [](Self self) { return self.program().interface().convention; })
+                             [](Self self) { return self.program().interface().convention; })
+      .def_property_readonly(
+          "is_for_cuda",
+          [](Self self) { return self.program().interface().device.device_type == kDLCUDA; })
+      .def_property_readonly("uses_cuda_graphs", &GraphHandle::uses_cuda_graphs)
+      .def("with_cuda_graphs", &GraphHandle::with_cuda_graphs)
       .def("fast_call", fast_call)
       .def("explain", [](Self self) { return py::bytes(self.program().explain()); })
       .def("watch",
@@ -207,7 +212,8 @@ void define(py::module_ module) {
         return std::pair(std::move(handle), std::move(weights));
       },
       Unlocked());
-  module.def("compile_graph", compile_graph, py::call_guard<torch::PyWarningHandler, py::gil_scoped_release>());
+  module.def("compile_graph", compile_graph,
+             py::call_guard<torch::PyWarningHandler, py::gil_scoped_release>());
   module.def("table_ops", table_ops);
   module.def("describe", describe, Unlocked());
 }

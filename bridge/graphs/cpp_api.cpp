@@ -83,8 +83,8 @@ void GraphExecutor::load_params(const fs::path& path) {
   for (std::size_t at = 0; at < arguments.size(); ++at) {
     const auto found = by_name.find(interface.arguments[at].name);
     if (found == by_name.end()) continue;
-    arguments[at] =
-        read_weight(*found->second, interface.arguments[at]).to(to_torch(interface.device));
+    arguments[at] = read_weight(*found->second, interface.arguments[at])
+                        .to(interface.arguments[at].on_cpu ? at::kCPU : device_);
   }
   arguments_ = std::move(arguments);
 }
@@ -104,7 +104,7 @@ void GraphExecutor::run() {
   const bool all_set =
       std::ranges::all_of(arguments_, [](const at::Tensor& tensor) { return tensor.defined(); });
   if (const auto arguments = borrow(arguments_); !all_set || can_skip_dispatcher(arguments)) {
-    const GraphOutputs outputs = run_program(graph_->program(), arguments);
+    const GraphOutputs outputs = graph_->run(arguments);
     outputs_.assign(outputs.begin(), outputs.end());
   } else {
     outputs_ = call_graph_op(graph_->digest(), arguments_);
@@ -151,17 +151,24 @@ GraphFactory GraphFactory::without_params() const {
   return {graph_, std::vector<at::Tensor>(weights_.size())};
 }
 
-GraphExecutor GraphFactory::create_executor(at::Device device) const {
+GraphFactory GraphFactory::with_cuda_graphs() const {
+  return {graph_->with_cuda_graphs(), weights_};
+}
+
+GraphExecutor GraphFactory::create_executor(std::optional<at::Device> device) const {
   const Program::Interface& interface = interface_of(graph_);
   const at::Device own = to_torch(interface.device);
-  if (device.type() != own.type() ||
-      (device.has_index() && device.index() != interface.device.device_id)) {
-    refuse(interface.name, ": it was built for ", own, ", so it cannot run on ", device, ".");
+  if (device && device->type() != own.type()) {
+    refuse(interface.name, ": it was built for ", own, ", so it cannot run on ", *device, ".");
   }
   GraphExecutor executor;
   executor.graph_ = graph_;
+  executor.device_ = device.value_or(own);
   executor.arguments_.resize(interface.input_count);
-  executor.arguments_.insert(executor.arguments_.end(), weights_.begin(), weights_.end());
+  for (const at::Tensor& weight : weights_) {
+    const bool moves = weight.defined() && weight.is_cuda();
+    executor.arguments_.push_back(moves ? weight.to(executor.device_) : weight);
+  }
   return executor;
 }
 

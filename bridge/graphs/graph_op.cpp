@@ -7,6 +7,8 @@
 #include <ATen/ops/stack.h>
 #include <torch/library.h>
 
+#include <algorithm>
+
 #include "bridge/graphs/handle.h"
 #include "bridge/graphs/run.h"
 #include "bridge/host/convert.h"
@@ -19,7 +21,7 @@ namespace {
 using Tensors = std::vector<at::Tensor>;
 
 Tensors run_real(const std::string& digest, at::TensorList arguments) {
-  GraphOutputs outputs = run_program(GraphHandle::find(digest)->program(), borrow(arguments));
+  GraphOutputs outputs = GraphHandle::find(digest)->run(borrow(arguments));
   return {std::make_move_iterator(outputs.begin()), std::make_move_iterator(outputs.end())};
 }
 
@@ -75,10 +77,21 @@ at::Tensor fake_output(const Program::Output& output, at::TensorList inputs) {
   return at::detail::empty_strided_symint_meta(shape, strides, to_torch(output.dtype));
 }
 
+/// A tracer takes the outputs to be on the arguments' device, and a meta kernel cannot correct it.
+void check_devices_can_be_traced(const Program::Interface& interface) {
+  if (interface.device.device_type == kDLCPU) return;
+  const bool assumed = std::ranges::all_of(interface.arguments, &Program::Argument::on_cpu);
+  if (std::ranges::count(interface.outputs, !assumed, &Program::Output::on_cpu) == 0) return;
+  refuse(interface.name,
+         ": its outputs are not on its inputs' device, so it cannot be traced. Call it outside "
+         "the traced code, or under torch.compiler.disable.");
+}
+
 Tensors run_meta(const std::string& digest, at::TensorList arguments) {
   GraphHandle::pin(digest);  // What is being traced will outlive the module.
   const Program::Interface& interface = GraphHandle::find(digest)->program().interface();
   check_argument_count(interface, arguments.size());
+  check_devices_can_be_traced(interface);
   for (std::size_t at = 0; at < arguments.size(); ++at) {
     // A real tensor beside a meta one would otherwise give a result with no data, and no error.
     if (!arguments[at].key_set().has_backend(c10::BackendComponent::MetaBit) &&

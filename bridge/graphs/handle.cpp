@@ -7,6 +7,7 @@
 #include "bridge/backends/torch_framework.h"
 #include "bridge/graphs/run.h"
 #include "bridge/host/convert.h"
+#include "bridge/host/torch_cuda.h"
 #include "bridge/host/torch_host.h"
 #include "graph/executor/compiled_program.h"
 #include "graph/executor/describe.h"
@@ -45,10 +46,13 @@ LoadedGraph with_weights(const Factory& factory, std::string digest = {}) {
   if (factory.weights.size() != interface.weights().size()) {
     refuse(interface.name, ": it was saved without its weights. Pass them as 'params'.");
   }
+  if (interface.device.device_type == kDLCUDA && !start_cuda()) {
+    refuse(interface.name, ": it was built for CUDA, but PyTorch sees no GPU.");
+  }
   LoadedGraph graph{GraphHandle::create(factory.program, std::move(digest)), {}};
   for (std::size_t at = 0; at < factory.weights.size(); ++at) {
-    graph.weights.push_back(
-        read_weight(factory.weights[at], interface.weights()[at]).to(to_torch(interface.device)));
+    graph.weights.push_back(read_weight(factory.weights[at], interface.weights()[at])
+                                .to(to_torch(interface.device_of(interface.weights()[at]))));
   }
   return graph;
 }
@@ -83,7 +87,24 @@ GraphHandle::~GraphHandle() {
 std::shared_ptr<GraphHandle> GraphHandle::create(std::shared_ptr<const Program> program,
                                                  std::string digest) {
   if (digest.empty()) digest = digest_of(bundle_of(*program).header());
-  std::shared_ptr<GraphHandle> handle(new GraphHandle(std::move(program), std::move(digest)));
+  return publish(
+      std::shared_ptr<GraphHandle>(new GraphHandle(std::move(program), std::move(digest))));
+}
+
+std::shared_ptr<GraphHandle> GraphHandle::with_cuda_graphs() const {
+  const Program::Interface& interface = program_->interface();
+  if (interface.device.device_type != kDLCUDA) {
+    refuse(interface.name,
+           ": it runs on the CPU, so it cannot be a CUDA graph. Leave out cuda_graph.");
+  }
+  std::shared_ptr<GraphHandle> handle(
+      new GraphHandle(program_, uses_cuda_graphs() ? digest_ : digest_ + "+cuda_graph"));
+  handle->cuda_graphs_ =
+      std::make_unique<CudaGraphs>(torch_host(), torch_capture_pools(), interface.input_count);
+  return publish(std::move(handle));
+}
+
+std::shared_ptr<GraphHandle> GraphHandle::publish(std::shared_ptr<GraphHandle> handle) {
   const std::scoped_lock lock(table().mutex);
   table().loaded.emplace(handle->digest_, handle);
   return handle;

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "bridge/graphs/run.h"
 #include "bridge/visibility.h"
 #include "graph/executor/factory.h"
 
@@ -33,6 +34,14 @@ class OPBRIDGE_CORE_API GraphHandle {
   [[nodiscard]] const Program& program() const { return *program_; }
   [[nodiscard]] const std::string& digest() const { return digest_; }
 
+  /// The same program, run by the CUDA-graph executor. Throws Error unless it is for a GPU.
+  [[nodiscard]] std::shared_ptr<GraphHandle> with_cuda_graphs() const;
+  [[nodiscard]] bool uses_cuda_graphs() const { return cuda_graphs_ != nullptr; }
+
+  [[nodiscard]] GraphOutputs run(GraphArguments arguments) const {
+    return run_program(*program_, arguments, cuda_graphs_.get());
+  }
+
   /// A bundle without the weights' values, and the way back from one.
   [[nodiscard]] std::string to_bytes() const;
   static std::shared_ptr<GraphHandle> from_bytes(std::string_view bytes, const std::string& name);
@@ -43,9 +52,11 @@ class OPBRIDGE_CORE_API GraphHandle {
 
  private:
   GraphHandle(std::shared_ptr<const Program> program, std::string digest);
+  static std::shared_ptr<GraphHandle> publish(std::shared_ptr<GraphHandle> handle);
 
   std::shared_ptr<const Program> program_;
   std::string digest_;
+  std::unique_ptr<CudaGraphs> cuda_graphs_;
 };
 
 struct LoadedGraph {

@@ -4,8 +4,10 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/Event.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <chrono>
 #include <forward_list>
@@ -13,6 +15,7 @@
 #include <utility>
 
 #include "bridge/host/convert.h"
+#include "bridge/host/torch_host.h"
 #include "graph/format/text.h"
 #include "kernels/base/error.h"
 
@@ -59,10 +62,10 @@ void check_type(const Program::Interface& interface, std::size_t position, const
   if (!fits) refuse_type(interface, position, tensor);
 }
 
-DLTensor describe(const at::Tensor& tensor, DType dtype, DLDevice device) {
+DLTensor describe(const at::Tensor& tensor, DType dtype) {
   return {
       .data = const_cast<void*>(tensor.const_data_ptr()),
-      .device = device,
+      .device = to_dlpack(tensor.device()),
       .ndim = static_cast<std::int32_t>(tensor.dim()),
       .dtype = to_dlpack(dtype),
       .shape = const_cast<std::int64_t*>(tensor.sizes().data()),
@@ -88,15 +91,28 @@ at::Tensor copy_with_layout(const at::Tensor& tensor, const Plan::Value& value) 
       .copy_(tensor);
 }
 
-GraphOutputs run(const Program& program, GraphArguments arguments, StepObserver* observer) {
+void check_one_gpu(const Program::Interface& interface, std::span<const DLTensor> arguments) {
+  const int gpu = gpu_for(arguments, torch_host()).device_id;
+  for (std::size_t at = 0; at < arguments.size(); ++at) {
+    const DLDevice device = arguments[at].device;
+    if (device.device_type == kDLCPU || device.device_id == gpu) continue;
+    refuse(label(interface, at), " is on ", to_torch(device),
+           ", but an earlier argument is on cuda:", gpu,
+           ". Move the inputs and the module to one GPU.");
+  }
+}
+
+GraphOutputs run(const Program& program, GraphArguments arguments, StepObserver* observer,
+                 CudaGraphs* cuda_graphs = nullptr) {
   const Program::Interface& interface = program.interface();
   check_argument_count(interface, arguments.size());
   c10::SmallVector<DLTensor, 32> described;
   described.reserve(arguments.size());
   for (std::size_t at = 0; at < arguments.size(); ++at) {
     check_argument(interface, at, *arguments[at]);
-    described.push_back(describe(*arguments[at], interface.arguments[at].dtype, interface.device));
+    described.push_back(describe(*arguments[at], interface.arguments[at].dtype));
   }
+  if (interface.device.device_type != kDLCPU) check_one_gpu(interface, described);
   const std::shared_ptr<const Executor> executor = program.executor_for(described);
   const Plan& plan = executor->plan();
 
@@ -110,10 +126,15 @@ GraphOutputs run(const Program& program, GraphArguments arguments, StepObserver*
   }
   c10::SmallVector<Buffer, 4> buffers;
   buffers.resize(plan.outputs.size());
-  executor->run(data, buffers, observer);
+  if (cuda_graphs != nullptr) {
+    cuda_graphs->run(executor, data, buffers);
+  } else {
+    executor->run(data, buffers, observer);
+  }
   GraphOutputs outputs;
   for (std::size_t at = 0; at < buffers.size(); ++at) {
-    outputs.push_back(adopt(std::move(buffers[at]), plan[plan.outputs[at]], plan.device));
+    const Plan::Value& value = plan[plan.outputs[at]];
+    outputs.push_back(adopt(std::move(buffers[at]), value, plan.device_of(value)));
   }
   return outputs;
 }
@@ -131,33 +152,70 @@ class ProfilerEvents final : public StepObserver {
   std::optional<at::RecordFunction> event_;
 };
 
-class Watcher final : public StepObserver {
+/// Measures on the clock of the device that the work is queued on.
+class Stopwatch {
  public:
-  Watcher(bool copy_results, const StepWatcher& watch)
-      : copy_results_(copy_results), watch_(watch) {}
+  explicit Stopwatch(bool on_gpu) : on_gpu_(on_gpu) {}
 
-  void before(const Plan::Step& /*step*/) override { start_ = Clock::now(); }
+  void start() {
+    if (on_gpu_) begin_->record(stream());
+    start_ = Clock::now();
+  }
 
-  void after(const Plan::Step& step, std::span<const DLTensor> results) override {
-    const std::chrono::duration<double> time = Clock::now() - start_;
-    std::vector<at::Tensor> copies;
-    for (const DLTensor& result : results.first(copy_results_ ? results.size() : 0)) {
-      const auto rank = static_cast<std::size_t>(result.ndim);
-      const auto options = at::TensorOptions(to_torch(from_dlpack(result.dtype).value()))
-                               .device(to_torch(result.device));
-      copies.push_back(
-          at::from_blob(result.data, {result.shape, rank}, {result.strides, rank}, options)
-              .clone());
-    }
-    watch_(step.name, time.count(), std::move(copies));
+  double seconds() {
+    if (!on_gpu_) return std::chrono::duration<double>(Clock::now() - start_).count();
+    end_->record(stream());
+    end_->synchronize();
+    return begin_->elapsedTime(*end_) / 1000;
   }
 
  private:
   using Clock = std::chrono::steady_clock;
 
+  static c10::Stream stream() {
+    const c10::impl::VirtualGuardImpl cuda(c10::kCUDA);
+    return cuda.getStream(cuda.getDevice());
+  }
+
+  static std::optional<c10::Event> event_if(bool wanted) {
+    if (!wanted) return std::nullopt;
+    return c10::Event(c10::kCUDA, c10::EventFlag::BACKEND_DEFAULT);
+  }
+
+  bool on_gpu_;
+  Clock::time_point start_;
+  std::optional<c10::Event> begin_ = event_if(on_gpu_);
+  std::optional<c10::Event> end_ = event_if(on_gpu_);
+};
+
+class Watcher final : public StepObserver {
+ public:
+  Watcher(bool on_gpu, bool copy_results, const StepWatcher& watch)
+      : stopwatch_(on_gpu), copy_results_(copy_results), watch_(watch) {}
+
+  void before(const Plan::Step& /*step*/) override { stopwatch_.start(); }
+
+  void after(const Plan::Step& step, std::span<const DLTensor> results) override {
+    const double seconds = stopwatch_.seconds();
+    std::vector<at::Tensor> copies;
+    for (const DLTensor& result : results.first(copy_results_ ? results.size() : 0)) {
+      const auto rank = static_cast<std::size_t>(result.ndim);
+      const auto options = at::TensorOptions(to_torch(from_dlpack(result.dtype).value()))
+                               .device(to_torch(result.device));
+      copies.push_back(at::for_blob(result.data, {result.shape, rank})
+                           .strides(c10::IntArrayRef(result.strides, rank))
+                           .options(options)
+                           .target_device(options.device())
+                           .make_tensor()
+                           .clone());
+    }
+    watch_(step.name, seconds, std::move(copies));
+  }
+
+ private:
+  Stopwatch stopwatch_;
   bool copy_results_;
   const StepWatcher& watch_;
-  Clock::time_point start_;
 };
 
 }  // namespace
@@ -175,9 +233,11 @@ bool can_skip_dispatcher(GraphArguments arguments) {
   return true;
 }
 
-GraphOutputs run_program(const Program& program, GraphArguments arguments) {
-  if (!at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION))
-    return run(program, arguments, nullptr);
+GraphOutputs run_program(const Program& program, GraphArguments arguments,
+                         CudaGraphs* cuda_graphs) {
+  if (cuda_graphs != nullptr || !at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION)) {
+    return run(program, arguments, nullptr, cuda_graphs);
+  }
   ProfilerEvents events;
   return run(program, arguments, &events);
 }
@@ -187,7 +247,7 @@ void watch_program(const Program& program, at::TensorList arguments, bool copy_r
   std::vector<at::Tensor> resolved;
   for (const at::Tensor& tensor : arguments)
     resolved.push_back(tensor.resolve_conj().resolve_neg());
-  Watcher watcher(copy_results, watch);
+  Watcher watcher(program.interface().device.device_type != kDLCPU, copy_results, watch);
   run(program, borrow(resolved), &watcher);
 }
 
@@ -203,9 +263,10 @@ void check_argument_count(const Program::Interface& interface, std::size_t count
 void check_argument(const Program::Interface& interface, std::size_t position,
                     const at::Tensor& tensor) {
   if (!tensor.defined()) refuse(label(interface, position), " has no value. Set it first.");
-  if (tensor.device() != to_torch(interface.device)) {
-    refuse(label(interface, position), " is on ", tensor.device(), ", but the graph runs on ",
-           to_torch(interface.device), ". Move it there.");
+  const c10::Device wanted = to_torch(interface.device_of(interface.arguments[position]));
+  if (wanted.has_index() ? tensor.device() != wanted : tensor.device().type() != wanted.type()) {
+    refuse(label(interface, position), " is on ", tensor.device(), ", but the graph takes it on ",
+           wanted, ". Move it there.");
   }
   if (!within(tensor.key_set(),
               kPlainKeys.add(DispatchKey::Python).add(DispatchKey::PythonTLSSnapshot)) ||

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "bridge/visibility.h"
+#include "graph/executor/cuda_graphs.h"
 #include "graph/executor/program.h"
 
 namespace opbridge {
@@ -22,12 +23,13 @@ using GraphOutputs = c10::SmallVector<at::Tensor, 4>;
 [[nodiscard]] OPBRIDGE_CORE_API bool can_skip_dispatcher(GraphArguments arguments);
 
 /// Checks the arguments, and copies those whose layout the plan cannot read. Under PyTorch's
-/// profiler each step is an event.
+/// profiler each step is an event, unless `cuda_graphs` replays them all at once.
 [[nodiscard]] OPBRIDGE_CORE_API GraphOutputs run_program(const Program& program,
-                                                         GraphArguments arguments);
+                                                         GraphArguments arguments,
+                                                         CudaGraphs* cuda_graphs = nullptr);
 
 /// The debug run. `watch` gets each step's name, its time in seconds, and copies of its results if
-/// `copy_results` is set.
+/// `copy_results` is set. On a GPU the time is between two events, and each step is waited for.
 using StepWatcher = std::function<void(const std::string&, double, std::vector<at::Tensor>)>;
 OPBRIDGE_CORE_API void watch_program(const Program& program, at::TensorList arguments,
                                      bool copy_results, const StepWatcher& watch);

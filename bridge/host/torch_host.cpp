@@ -43,6 +43,8 @@ class TorchHost final : public Host {
     return cuda().getStream(to_torch(device)).native_handle();
   }
 
+  [[nodiscard]] int current_gpu() const override { return cuda().getDevice().index(); }
+
   [[nodiscard]] DLDevice exchange_device(DLDevice device) const override {
     return to_dlpack(cuda().exchangeDevice(to_torch(device)));
   }

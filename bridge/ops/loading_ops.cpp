@@ -3,6 +3,7 @@
 
 #include "bridge/ops/registry.h"
 #include "graph/codegen/compile_cache.h"
+#include "graph/executor/factory.h"
 
 namespace opbridge {
 namespace {
@@ -18,7 +19,7 @@ Dictionary load_module(const std::string& path, const std::string& space,
     for (const auto& op : *ops) given->emplace(op.key(), op.value());
   }
   Dictionary registered;
-  for (const auto& [name, text] : register_module(Module::open(path), space, given)) {
+  for (const auto& [name, text] : register_module(open_module(path), space, given)) {
     registered.insert(name, text);
   }
   return registered;

@@ -1,12 +1,13 @@
 #include "graph/executor/executor.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cstdint>
-#include <cstring>
 #include <utility>
 
 #include "graph/executor/thread_tuner.h"
 #include "kernels/base/error.h"
+#include "kernels/loader/cuda_driver.h"
 #include "kernels/loader/tvm_abi.h"
 
 namespace opbridge {
@@ -79,6 +80,9 @@ struct Executor::Layout {
     if (const auto* id = std::get_if<Plan::ValueId>(&argument)) {
       code = kOpbridgeTensor;
       value.integer = slot(*id, for_tvm);
+      if (first_cpu_step == nullptr && plan[plan[*id].storage].on_cpu) {
+        first_cpu_step = &plan.steps[calls.size()];
+      }
       last_use[index_of(plan[*id].storage)] = static_cast<std::uint32_t>(calls.size());
     } else if (const auto* integer = std::get_if<std::int64_t>(&argument)) {
       code = kOpbridgeInt;
@@ -108,7 +112,7 @@ struct Executor::Layout {
   [[nodiscard]] DLTensor describe(const Plan::Value& value) const {
     return {
         .data = nullptr,
-        .device = plan.device,
+        .device = plan.device_of(value),
         .ndim = static_cast<std::int32_t>(value.shape.size()),
         .dtype = to_dlpack(value.dtype),
         .shape = const_cast<std::int64_t*>(value.shape.data()),
@@ -135,6 +139,7 @@ struct Executor::Layout {
   /// In the order of their release.
   std::vector<Plan::StorageId> returned;
   std::size_t most_results = 0;
+  const Plan::Step* first_cpu_step = nullptr;
 };
 
 /// What one run at a time owns: the tensors, and the argument lists that point at them.
@@ -215,13 +220,14 @@ class Executor::Run {
   void execute(std::span<const void* const> arguments, std::span<Buffer> outputs,
                StepObserver* observer) {
     KernelCall call(executor_.host_, plan_.device, &arena_->workspaces);
+    check_not_captured(call);
     bind_arena();
-    for (std::size_t at = 0; at < arguments.size(); ++at) bind_argument(at, arguments[at]);
+    for (std::size_t at = 0; at < arguments.size(); ++at) bind_argument(call, at, arguments[at]);
     for (std::size_t at = 0; at < outputs.size(); ++at) {
-      const Plan::StorageId storage = plan_[plan_.outputs[at]].storage;
-      if (plan_[storage].kind != Kind::kOutput) continue;
-      outputs[at] = allocate(plan_[storage].bytes, plan_.alignment);
-      frame_->bind(storage, outputs[at].data);
+      const Plan::Value& value = plan_[plan_.outputs[at]];
+      if (plan_[value.storage].kind != Kind::kOutput) continue;
+      outputs[at] = allocate(plan_[value.storage].bytes, plan_.alignment, plan_.device_of(value));
+      frame_->bind(value.storage, outputs[at].data);
     }
     run_steps(call, observer);
     for (std::size_t at = 0; at < outputs.size(); ++at) {
@@ -234,30 +240,47 @@ class Executor::Run {
  private:
   [[nodiscard]] bool on_cpu() const { return plan_.device.device_type == kDLCPU; }
 
-  [[nodiscard]] Buffer allocate(std::size_t bytes, std::size_t alignment) const {
-    return allocate_aligned(executor_.host_, bytes, alignment, plan_.device);
+  [[nodiscard]] Buffer allocate(std::size_t bytes, std::size_t alignment, DLDevice device) const {
+    return allocate_aligned(executor_.host_, bytes, alignment, device);
+  }
+
+  void check_not_captured(const KernelCall& call) const {
+    if (layout_.first_cpu_step == nullptr) return;
+    const CudaStream stream(plan_.device.device_id, call.stream);
+    if (stream.capture_status() == CudaDriver::kNotCapturing) return;
+    refuse(plan_.name, ": node '", layout_.first_cpu_step->name,
+           "' uses memory on the CPU, so a CUDA graph cannot capture it. Run it outside.");
   }
 
   void bind_arena() {
     if (arena_->bytes < plan_.arena_bytes) {
       arena_->bytes = 0;
       arena_->memory = {};
-      arena_->memory = allocate(plan_.arena_bytes, kWidestAlignment);
+      arena_->memory = allocate(plan_.arena_bytes, kWidestAlignment, plan_.device);
       arena_->bytes = plan_.arena_bytes;
     }
-    const char* const start = static_cast<const char*>(arena_->memory.data);
-    if (std::exchange(frame_->arena, start) == start) return;
-    frame_->bind_all(Kind::kArena,
-                     [&](const Plan::Storage& storage) { return start + storage.arena_offset; });
+    const std::size_t cpu_bytes = plan_.cpu_arena_bytes;
+    char* const start = static_cast<char*>(arena_->memory.data);
+    char* const cpu_start = cpu_bytes == 0 ? nullptr : scratch(cpu_bytes, kCpu);
+    if (std::exchange(frame_->arena, start) == start && cpu_bytes == 0) return;
+    frame_->bind_all(Kind::kArena, [&](const Plan::Storage& storage) {
+      return (storage.on_cpu ? cpu_start : start) + storage.arena_offset;
+    });
   }
 
-  void bind_argument(std::size_t position, const void* data) {
+  /// Lasts until the run ends.
+  char* scratch(std::size_t bytes, DLDevice device) {
+    return static_cast<char*>(
+        scratch_.emplace_back(allocate(bytes, kWidestAlignment, device)).data);
+  }
+
+  void bind_argument(const KernelCall& call, std::size_t position, const void* data) {
     const Plan::Value& value = plan_[plan_.arguments[position]];
     if ((reinterpret_cast<std::uintptr_t>(data) & (plan_.alignment - 1)) != 0) {
-      if (!on_cpu()) refuse(plan_.name, ": argument ", position, " is not aligned. Clone it.");
-      const std::size_t bytes = spanned_bytes(value);
-      void* aligned = copies_.emplace_back(allocate(bytes, plan_.alignment)).data;
-      data = std::memcpy(aligned, data, bytes);
+      const DLDevice device = plan_.device_of(value);
+      char* aligned = scratch(spanned_bytes(value), device);
+      copy_bytes(call, aligned, device, data, device, spanned_bytes(value));
+      data = aligned;
     }
     frame_->bind(value.storage, data);
   }
@@ -333,7 +356,7 @@ class Executor::Run {
   const Layout& layout_;
   std::unique_ptr<Frame> frame_;
   std::unique_ptr<Arena> arena_;
-  std::vector<Buffer> copies_;
+  std::vector<Buffer> scratch_;
   std::size_t released_ = 0;
 };
 
@@ -344,6 +367,8 @@ Executor::Executor(Plan plan, const Host& host, std::shared_ptr<ArenaPool> arena
 }
 
 Executor::~Executor() = default;
+
+const Plan::Step* Executor::first_cpu_step() const { return layout_->first_cpu_step; }
 
 void Executor::run(std::span<const void* const> arguments, std::span<Buffer> outputs,
                    StepObserver* observer) const {

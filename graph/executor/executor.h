@@ -44,6 +44,10 @@ class Executor {
 
   [[nodiscard]] const Plan& plan() const { return plan_; }
 
+  /// In a plan for a GPU, the first step that uses memory on the CPU, or null. A CUDA graph could
+  /// not replay it.
+  [[nodiscard]] const Plan::Step* first_cpu_step() const;
+
   /// `arguments` points at the data of each of the plan's arguments, in that value's layout.
   /// `outputs` receives fresh memory for each of its outputs. On the CPU, a warm run on aligned
   /// arguments allocates nothing else. Throws Error, naming the step, if a kernel fails.

@@ -25,9 +25,9 @@ void check_runnable(const Blob& blob, const std::string& name) {
              ": it was built for TVM's AOT executor (AotExecutorFactory), so it has no graph. "
              "Build it with the graph executor.");
     }
-    if (record.key == "cuda" || record.key.ends_with("_json")) {
+    if (record.key.ends_with("_json")) {
       refuse(name, ": it holds a module of kind ", in_quotes(record.key),
-             ", which opbridge cannot run. Export the model for the llvm or c target.");
+             ", which opbridge cannot run. Export the model for llvm, c or cuda.");
     }
   }
 }
@@ -35,6 +35,8 @@ void check_runnable(const Blob& blob, const std::string& name) {
 struct Export {
   std::unique_ptr<LibraryImage> image;
   Blob blob;
+
+  std::shared_ptr<const Module> open() { return Module::open(std::move(image), blob.cuda); }
 };
 
 /// The blob is read from the file and left out of the copy, so that the weights are held once.
@@ -122,14 +124,18 @@ Factory open_graph(const GraphFiles& files, const ProgramReaders& readers, const
       refuse(source.name(),
              ": it has kernels but no graph. Pass the graph's JSON, and this as 'module'.");
     }
-    return tvm_factory(*library.blob.factory, Module::open(std::move(library.image)), params, host);
+    return tvm_factory(*library.blob.factory, library.open(), params, host);
   }
   if (!files.module) {
     static_cast<void>(parse_tvm_graph(read_graph_text(source), source.name()));
     refuse(source.name(), ": it is a graph without kernels. Pass their library as 'module'.");
   }
   Export library = read_export(Source::open(*files.module), *files.module);
-  return tvm_factory({source, {}, "default"}, Module::open(std::move(library.image)), params, host);
+  return tvm_factory({source, {}, "default"}, library.open(), params, host);
+}
+
+std::shared_ptr<const Module> open_module(const fs::path& path) {
+  return read_export(Source::open(path), path).open();
 }
 
 Factory open_bundle(const Source& source, const ProgramReaders& readers, const Host& host) {
@@ -157,7 +163,9 @@ Factory open_system_graph(const std::string& prefix, const Host& host) {
     if (address == nullptr) return std::nullopt;
     return Kernel{reinterpret_cast<OpbridgeKernel>(address)};
   };
-  return tvm_factory(*blob.factory, TvmKernels{name, find, kWidestAlignment}, {}, host);
+  if (!blob.cuda.empty()) link_system_imports(prefix, blob.cuda, name);
+  return tvm_factory(*blob.factory, TvmKernels{name, find, kWidestAlignment, !blob.cuda.empty()},
+                     {}, host);
 }
 
 void check_stored(const StoredTensor& tensor, const Program::Argument& argument) {

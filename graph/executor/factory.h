@@ -13,6 +13,7 @@
 #include "graph/executor/program.h"
 #include "graph/format/bundle.h"
 #include "graph/format/params.h"
+#include "kernels/loader/module.h"
 
 namespace opbridge {
 
@@ -42,6 +43,9 @@ struct GraphFiles {
                                  const Host& host);
 [[nodiscard]] Factory open_bundle(const Source& source, const ProgramReaders& readers,
                                   const Host& host);
+
+/// As Module::open, with any device code that TVM embedded in the library.
+[[nodiscard]] std::shared_ptr<const Module> open_module(const std::filesystem::path& path);
 
 /// The graph of a TVM system library that is linked into this process.
 [[nodiscard]] Factory open_system_graph(const std::string& prefix, const Host& host);

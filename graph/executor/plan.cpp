@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "kernels/base/error.h"
+#include "kernels/loader/cuda_driver.h"
 
 namespace opbridge {
 namespace {
@@ -18,8 +19,14 @@ int copy_kernel(OpbridgeValue* arguments, int* /*codes*/, int /*count*/, Opbridg
   const auto& to = *static_cast<const DLTensor*>(arguments[1].pointer);
   std::size_t bytes = to.dtype.bits / 8U;
   for (int axis = 0; axis < to.ndim; ++axis) bytes *= static_cast<std::size_t>(to.shape[axis]);
-  if (bytes != 0) std::memmove(to.data, from.data, bytes);
-  return 0;
+  KernelCall& call = *KernelCall::current();
+  try {
+    copy_bytes(call, to.data, to.device, from.data, from.device, bytes);
+    return 0;
+  } catch (const Error& error) {
+    call.report(error.what());
+    return -1;
+  }
 }
 
 class Checker {
@@ -57,9 +64,9 @@ class Checker {
     for (std::size_t at = 0; at < plan_.storages.size(); ++at) {
       const Plan::Storage& storage = plan_.storages[at];
       bound_[at] = storage.kind == Kind::kArena || storage.kind == Kind::kConstant;
+      const std::size_t room = storage.on_cpu ? plan_.cpu_arena_bytes : plan_.arena_bytes;
       require(storage.kind != Kind::kArena ||
-                  (storage.bytes <= plan_.arena_bytes &&
-                   storage.arena_offset <= plan_.arena_bytes - storage.bytes),
+                  (storage.bytes <= room && storage.arena_offset <= room - storage.bytes),
               "a storage lies outside the arena");
     }
   }
@@ -154,6 +161,18 @@ std::size_t spanned_bytes(const Plan::Value& value) {
 
 Plan::Step copy_step(std::string name, Plan::ValueId from, Plan::ValueId to) {
   return {std::move(name), Plan::PackedCall{{copy_kernel, true}, {from, to}}, {to}};
+}
+
+void copy_bytes(const KernelCall& call, void* to, DLDevice to_device, const void* from,
+                DLDevice from_device, std::size_t bytes) {
+  if (bytes == 0) return;
+  if (to_device.device_type == kDLCPU && from_device.device_type == kDLCPU) {
+    std::memmove(to, from, bytes);
+    return;
+  }
+  CudaStream(call.device().device_id, call.stream).copy(to, from, bytes);
+  // Also on the way to the GPU: a copy from pinned memory has not read it yet.
+  if (to_device.device_type != from_device.device_type) cuda_driver().wait_for_stream(call.stream);
 }
 
 void check_plan(const Plan& plan) { Checker(plan).check(); }

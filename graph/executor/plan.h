@@ -49,6 +49,8 @@ struct Plan {
     std::size_t arena_offset = 0;
     /// For kConstant: memory that one of the plan's `owners` keeps alive.
     const void* constant = nullptr;
+    /// In a plan for a GPU: it is on the CPU instead, and if of kArena, in an arena of its own.
+    bool on_cpu = false;
   };
 
   /// A view of a storage. Any number may share one.
@@ -90,6 +92,7 @@ struct Plan {
   /// falls short of it is copied. The arena itself is aligned to kWidestAlignment.
   std::size_t alignment = kAlignment;
   std::size_t arena_bytes = 0;
+  std::size_t cpu_arena_bytes = 0;
 
   std::vector<Storage> storages;
   std::vector<Value> values;
@@ -114,6 +117,9 @@ struct Plan {
   [[nodiscard]] const Value& operator[](ValueId id) const {
     return values[static_cast<std::size_t>(id)];
   }
+  [[nodiscard]] DLDevice device_of(const Value& value) const {
+    return (*this)[value.storage].on_cpu ? kCpu : device;
+  }
 };
 
 [[nodiscard]] std::vector<std::int64_t> compact_strides(std::span<const std::int64_t> shape);
@@ -121,8 +127,13 @@ struct Plan {
 /// From the start of the value's first element to the end of its last.
 [[nodiscard]] std::size_t spanned_bytes(const Plan::Value& value);
 
-/// A step that copies between two compact CPU values of one size.
+/// A step that copies between two compact values of one size. Between the CPU and a GPU, it waits
+/// for the stream.
 [[nodiscard]] Plan::Step copy_step(std::string name, Plan::ValueId from, Plan::ValueId to);
+
+/// As copy_step does, during `call`.
+void copy_bytes(const KernelCall& call, void* to, DLDevice to_device, const void* from,
+                DLDevice from_device, std::size_t bytes);
 
 /// Throws Error if the plan breaks a rule stated above or would reach outside a storage.
 void check_plan(const Plan& plan);

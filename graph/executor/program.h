@@ -19,12 +19,16 @@ class BundleWriter;
 class Program {
  public:
   static constexpr std::int64_t kAnySize = -1;
+  /// The device of a program that runs on whichever GPU its arguments are on.
+  static constexpr DLDevice kAnyGpu{kDLCUDA, -1};
 
   struct Argument {
     std::string name;
     DType dtype = DType::kFloat32;
     /// An input's extents may be kAnySize.
     std::vector<std::int64_t> shape;
+    /// In a program for a GPU: it is on the CPU instead.
+    bool on_cpu = false;
   };
 
   struct Output {
@@ -32,6 +36,7 @@ class Program {
     std::vector<SizeExpression> shape;
     /// Outputs are dense. This lists the axes from outermost to innermost; empty means in order.
     std::vector<std::int64_t> axis_order;
+    bool on_cpu = false;
   };
 
   struct Interface {
@@ -45,6 +50,9 @@ class Program {
     /// How Python arranges the inputs and outputs, in its own terms. Empty if they are plain lists.
     std::string convention;
 
+    [[nodiscard]] DLDevice device_of(const Argument& argument) const {
+      return argument.on_cpu ? kCpu : device;
+    }
     [[nodiscard]] std::span<const Argument> inputs() const {
       return std::span(arguments).first(input_count);
     }
@@ -73,5 +81,13 @@ class Program {
   /// For people: its steps and its memory.
   [[nodiscard]] virtual std::string explain() const = 0;
 };
+
+/// For a program on kAnyGpu: the GPU of its arguments, or if none is on one, the current one.
+[[nodiscard]] inline DLDevice gpu_for(std::span<const DLTensor> arguments, const Host& host) {
+  for (const DLTensor& argument : arguments) {
+    if (argument.device.device_type == kDLCUDA) return argument.device;
+  }
+  return {kDLCUDA, host.current_gpu()};
+}
 
 }  // namespace opbridge

@@ -28,6 +28,7 @@ class Planner {
 
   Plan plan(const TvmArguments& arguments) && {
     check_support();
+    choose_devices();
     for (const std::uint32_t entry : arguments.inputs) {
       plan_.arguments.push_back(add_argument(entry, Use::kInput, nullptr));
     }
@@ -54,6 +55,7 @@ class Planner {
     Use use = Use::kResults;
     /// The entry that was last written there.
     std::optional<std::uint32_t> holder;
+    std::optional<std::int64_t> device_type;
   };
 
   template <class... Parts>
@@ -69,20 +71,34 @@ class Planner {
   void check_support() const {
     if (!graph_.special_scope.empty()) {
       fail("it uses the storage scope ", in_quotes(graph_.special_scope),
-           ", which opbridge does not have. Build the model for the CPU.");
+           ", which opbridge does not have. Build the model for llvm, c or cuda.");
     }
     for (std::uint32_t at = 0; at < graph_.entries.size(); ++at) {
       const TvmGraph::Entry& entry = graph_.entries[at];
-      if (entry.device_type != kDLCPU) {
-        fail(label(at), " is on ",
-             entry.device_type == kDLCUDA ? "CUDA" : concat("device type ", entry.device_type),
-             ", and TVM's graphs run only on the CPU. Build the model for the llvm or c target.");
-      }
       if (!from_tvm(entry.dtype)) {
         fail(label(at), " has dtype ", tvm_dtype_name(entry.dtype),
              ", which PyTorch does not have.");
       }
     }
+  }
+
+  void choose_devices() {
+    for (std::uint32_t at = 0; at < graph_.entries.size(); ++at) {
+      std::int64_t type = graph_.entries[at].device_type;
+      if (type == 0) type = kernels_.has_cuda ? kDLCUDA : kDLCPU;
+      if (type != kDLCPU && type != kDLCUDA) {
+        fail(label(at), " is on device type ", type, ". Build the model for llvm, c or cuda.");
+      }
+      if (std::exchange(pools_[graph_.entries[at].pool].device_type, type).value_or(type) != type) {
+        fail(label(at),
+             " has the storage id of a value on another device. Export the graph again.");
+      }
+      if (type == kDLCUDA) plan_.device = {kDLCUDA, 0};
+    }
+  }
+
+  [[nodiscard]] bool is_on_cpu(std::uint32_t pool) const {
+    return pools_[pool].device_type != plan_.device.device_type;
   }
 
   Plan::ValueId view(std::uint32_t at, Plan::StorageId storage) {
@@ -98,7 +114,8 @@ class Planner {
     const TvmGraph::Entry& entry = graph_.entries[at];
     storage_pools_.push_back(entry.pool);
     pools_[entry.pool].holder = at;
-    return values_[at] = view(at, plan_.add({kind, entry.bytes, 0, constant}));
+    return values_[at] =
+               view(at, plan_.add({kind, entry.bytes, 0, constant, is_on_cpu(entry.pool)}));
   }
 
   Plan::ValueId add_argument(std::uint32_t at, Use use, const void* constant) {
@@ -106,6 +123,11 @@ class Planner {
     if (pool.holder) {
       fail(label(*pool.holder), " and ", label(at),
            " are arguments with the same storage id. Export the graph again.");
+    }
+    if (constant != nullptr && pool.device_type != kDLCPU) {
+      fail(label(at),
+           " is linked into the library, but is needed on a GPU. Build the model without "
+           "link-params.");
     }
     pool.use = use;
     return define(at, constant == nullptr ? Kind::kArgument : Kind::kConstant, constant);
@@ -198,7 +220,8 @@ class Planner {
       plan_.outputs.push_back(head);
       return;
     }
-    const Plan::ValueId copy = view(entry, plan_.add({Kind::kOutput, bytes}));
+    const Plan::ValueId copy =
+        view(entry, plan_.add({Kind::kOutput, bytes, 0, nullptr, storage.on_cpu}));
     plan_.steps.push_back(copy_step(concat("copy_to_output_", plan_.outputs.size()), head, copy));
     plan_.outputs.push_back(copy);
   }
@@ -209,9 +232,10 @@ class Planner {
       if (plan_.storages[at].kind != Kind::kArena) continue;
       places[storage_pools_[at]] = std::max(places[storage_pools_[at]], plan_.storages[at].bytes);
     }
-    for (std::size_t& place : places) {  // Each size becomes an offset.
-      const std::size_t bytes = std::exchange(place, plan_.arena_bytes);
-      plan_.arena_bytes += (bytes + plan_.alignment - 1) / plan_.alignment * plan_.alignment;
+    for (std::uint32_t pool = 0; pool < places.size(); ++pool) {  // Each size becomes an offset.
+      std::size_t& end = is_on_cpu(pool) ? plan_.cpu_arena_bytes : plan_.arena_bytes;
+      const std::size_t bytes = std::exchange(places[pool], end);
+      end += (bytes + plan_.alignment - 1) / plan_.alignment * plan_.alignment;
     }
     for (std::size_t at = 0; at < storage_pools_.size(); ++at) {
       plan_.storages[at].arena_offset = places[storage_pools_[at]];

@@ -18,6 +18,8 @@ struct TvmKernels {
   std::string name;
   std::function<std::optional<Kernel>(const std::string& function)> find;
   std::size_t alignment = kAlignment;
+  /// A graph that does not say where it runs is then taken to be all on a GPU.
+  bool has_cuda = false;
 };
 
 /// What becomes of each argument. All are positions in the graph's `entries`.
@@ -36,7 +38,7 @@ struct TvmArguments {
 /// TVM gives each storage id one pool, and copies arguments in and results out. Here a value that a
 /// kernel writes stays in its pool, in the arena, unless it is a head: then it is written straight
 /// into a fresh output. Arguments are read where the caller has them, and `__nop` nodes become
-/// views. Any other head is copied.
+/// views. Any other head is copied. A plan that needs a GPU is for the first.
 ///
 /// Throws Error if a kernel is missing, if the graph needs another device or a dtype that PyTorch
 /// lacks, or if its storage ids would let one value overwrite another that is still needed.

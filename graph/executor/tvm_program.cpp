@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "graph/format/blob.h"
 #include "graph/format/text.h"
 #include "kernels/loader/tvm_abi.h"
 
@@ -10,6 +11,7 @@ namespace {
 
 constexpr std::string_view kGraphSection = "tvm/graph";
 constexpr std::string_view kNamesSection = "tvm/names";
+constexpr std::string_view kCudaSection = "tvm/cuda";
 
 /// TVM 0.8 can put weights in the library, which then gives their data by storage id.
 const void* linked_data(const std::optional<Kernel>& lookup, std::int64_t storage_id) {
@@ -42,16 +44,20 @@ TvmArguments sort_arguments(const TvmGraph& graph, const TvmProgram::Text& text,
 Program::Interface interface_of(const TvmGraph& graph, const TvmArguments& arguments,
                                 const Plan& plan) {
   Program::Interface interface{
-      .name = plan.name, .device = plan.device, .input_count = arguments.inputs.size()};
+      .name = plan.name,
+      .device = plan.device.device_type == kDLCPU ? kCpu : Program::kAnyGpu,
+      .input_count = arguments.inputs.size()};
   for (const auto* entries : {&arguments.inputs, &arguments.weights}) {
     for (const std::uint32_t entry : *entries) {
       const Plan::Value& value = plan[plan.arguments[interface.arguments.size()]];
-      interface.arguments.push_back({graph.name_of(entry), value.dtype, value.shape});
+      interface.arguments.push_back(
+          {graph.name_of(entry), value.dtype, value.shape, plan[value.storage].on_cpu});
     }
   }
   for (const Plan::ValueId id : plan.outputs) {
     Program::Output& output = interface.outputs.emplace_back();
     output.dtype = plan[id].dtype;
+    output.on_cpu = plan[plan[id].storage].on_cpu;
     for (const std::int64_t extent : plan[id].shape) {
       output.shape.push_back({{{SizeExpression::Op::kConstant, extent}}});
     }
@@ -70,18 +76,20 @@ TvmProgram::Text TvmProgram::Text::read(const Bundle& bundle) {
 
 TvmProgram::TvmProgram(Text text, std::shared_ptr<const Module> module, const std::string& name,
                        const Host& host)
-    : text_(std::move(text)), module_(std::move(module)) {
+    : host_(host), text_(std::move(text)), module_(std::move(module)) {
   const auto find = [&](const std::string& function) { return module_->find(function); };
-  build({module_->name(), find, tvm_alignment(module_->library().image())}, name, host);
+  build({module_->name(), find, tvm_alignment(module_->library().image()),
+         !module_->cuda_code().empty()},
+        name);
 }
 
 TvmProgram::TvmProgram(Text text, const TvmKernels& kernels, const std::string& name,
                        const Host& host)
-    : text_(std::move(text)) {
-  build(kernels, name, host);
+    : host_(host), text_(std::move(text)) {
+  build(kernels, name);
 }
 
-void TvmProgram::build(const TvmKernels& kernels, const std::string& name, const Host& host) {
+void TvmProgram::build(const TvmKernels& kernels, const std::string& name) {
   const TvmGraph graph = parse_tvm_graph(text_.graph_json, name);
   const TvmArguments arguments = sort_arguments(graph, text_, kernels);
   Plan plan = plan_tvm_graph(graph, arguments, kernels, name);
@@ -89,12 +97,31 @@ void TvmProgram::build(const TvmKernels& kernels, const std::string& name, const
   interface_ = interface_of(graph, arguments, plan);
   text_.weights.clear();
   for (const Argument& weight : interface_.weights()) text_.weights.insert(weight.name);
-  executor_ = std::make_shared<const Executor>(std::move(plan), host);
+  executor_ = std::make_shared<const Executor>(std::move(plan), host_);
+}
+
+std::shared_ptr<const Executor> TvmProgram::executor_for(
+    std::span<const DLTensor> arguments) const {
+  const int gpu = interface_.device.device_type == kDLCPU ? 0 : gpu_for(arguments, host_).device_id;
+  if (gpu == 0) return executor_;
+  const std::scoped_lock lock(mutex_);
+  std::shared_ptr<const Executor>& executor = other_gpus_[gpu];
+  if (!executor) {
+    Plan plan = executor_->plan();
+    plan.device.device_id = gpu;
+    executor = std::make_shared<const Executor>(std::move(plan), host_);
+  }
+  return executor;
 }
 
 std::shared_ptr<const Program> TvmProgram::read(const Bundle& bundle, const Host& host) {
-  return std::make_shared<const TvmProgram>(Text::read(bundle), Module::open(bundle.module(0)),
-                                            bundle.name(), host);
+  std::vector<TvmCudaCode> cuda;
+  if (bundle.sections().contains(kCudaSection)) {
+    BinaryReader reader(bundle.section(kCudaSection));
+    while (reader.remaining() != 0) cuda.push_back(read_cuda_code(reader));
+  }
+  return std::make_shared<const TvmProgram>(
+      Text::read(bundle), Module::open(bundle.module(0), std::move(cuda)), bundle.name(), host);
 }
 
 void TvmProgram::write(BundleWriter& writer) const {
@@ -108,6 +135,9 @@ void TvmProgram::write(BundleWriter& writer) const {
   names.string(text_.module_name);
   names.number(text_.weights.size());
   for (const std::string& name : text_.weights) names.string(name);
+  for (const TvmCudaCode& code : module_->cuda_code()) {
+    writer.section(kCudaSection).borrow(code.record);
+  }
   writer.add_module(0, module_->library().image());
 }
 

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <set>
 #include <string>
 
@@ -39,20 +41,22 @@ class TvmProgram final : public Program {
 
   [[nodiscard]] const Interface& interface() const override { return interface_; }
   [[nodiscard]] std::shared_ptr<const Executor> executor_for(
-      std::span<const DLTensor> /*arguments*/) const override {
-    return executor_;
-  }
+      std::span<const DLTensor> arguments) const override;
   [[nodiscard]] std::string_view kind() const override { return kKind; }
   void write(BundleWriter& writer) const override;
   [[nodiscard]] std::string explain() const override;
 
  private:
-  void build(const TvmKernels& kernels, const std::string& name, const Host& host);
+  void build(const TvmKernels& kernels, const std::string& name);
 
+  const Host& host_;
   Text text_;
   std::shared_ptr<const Module> module_;
   Interface interface_;
   std::shared_ptr<const Executor> executor_;
+  /// By ordinal, for every GPU but the first.
+  mutable std::map<int, std::shared_ptr<const Executor>> other_gpus_;
+  mutable std::mutex mutex_;
 };
 
 }  // namespace opbridge

@@ -47,16 +47,8 @@ void read_constant_loader(BinaryReader& reader, Blob& blob) {
   }
 }
 
-void read_cuda_module(BinaryReader& reader, Blob& /*blob*/) {
-  reader.skip_string("the CUDA format");
-  for (std::size_t left = reader.count(4 * kWord, "the CUDA functions"); left != 0; --left) {
-    reader.skip_string("a CUDA function's key");
-    reader.skip_string("a CUDA function's name");
-    const char* const types = "a CUDA function's types";
-    reader.skip(reader.count(sizeof(DLDataType), types) * sizeof(DLDataType), types);
-    static_cast<void>(reader.names("a CUDA function's launch tags"));
-  }
-  reader.skip_string("the CUDA image");
+void read_cuda_module(BinaryReader& reader, Blob& blob) {
+  blob.cuda.push_back(read_cuda_code(reader));
 }
 
 void read_json_module(BinaryReader& reader, Blob& /*blob*/) {
@@ -133,6 +125,26 @@ std::optional<LibraryImage::Gap> find_blob(const LibraryImage& image) {
   return LibraryImage::Gap{*symbol.offset, symbol.size};
 }
 
+TvmCudaCode read_cuda_code(BinaryReader& reader) {
+  const std::size_t start = reader.position();
+  if (const std::string format = reader.name("the CUDA format");
+      format != "ptx" && format != "cubin") {
+    reader.fail("its CUDA code is in the format ", in_quotes(format), ", not ptx or cubin.");
+  }
+  TvmCudaCode code;
+  for (std::size_t left = reader.count(4 * kWord, "the CUDA functions"); left != 0; --left) {
+    TvmCudaCode::Function& function = code.functions.emplace_back();
+    function.name = reader.name("a CUDA function's key");
+    reader.skip_string("a CUDA function's name");
+    function.parameters.resize(reader.count(sizeof(DLDataType), "a CUDA function's types"));
+    for (DLDataType& type : function.parameters) type = reader.number<DLDataType>("a type");
+    function.tags = reader.names("a CUDA function's launch tags");
+  }
+  code.image_bytes = reader.skip_string("the CUDA image").size();
+  code.record = reader.source().slice(start, reader.position() - start).read_all();
+  return code;
+}
+
 Blob read_blob(const Source& source) {
   BinaryReader reader(BinaryReader(source).skip_string("the embedded data"));
   Blob blob;
@@ -146,7 +158,7 @@ Blob read_blob(const Source& source) {
     const auto* kind = std::ranges::find(kRecordKinds, key, &RecordKind::key);
     if (kind == kRecordKinds.end()) {
       reader.fail("it holds a module of kind ", in_quotes(key),
-                  ", which opbridge cannot run. Export the model for the llvm or c target.");
+                  ", which opbridge cannot run. Export the model for llvm, c or cuda.");
     }
     const std::size_t start = reader.position();
     kind->read(reader, blob);

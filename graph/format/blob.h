@@ -10,6 +10,7 @@
 
 #include "graph/format/params.h"
 #include "kernels/loader/shared_library.h"
+#include "kernels/loader/tvm_cuda.h"
 
 namespace opbridge {
 
@@ -41,10 +42,14 @@ struct Blob {
   std::optional<Factory> factory;
   std::vector<StoredTensor> constants;
   std::vector<Constants> constants_by_symbol;
+  std::vector<TvmCudaCode> cuda;
 };
 
 /// Where the blob is in the library's file, if it has one.
 [[nodiscard]] std::optional<LibraryImage::Gap> find_blob(const LibraryImage& image);
+
+/// The payload of a `cuda` record.
+[[nodiscard]] TvmCudaCode read_cuda_code(BinaryReader& reader);
 
 /// `source` starts with the blob's own size. Records carry no length, so a key that is not known is
 /// refused by name.

@@ -120,9 +120,9 @@ class Validator {
     }
     const std::uint32_t pool = pool_of(json_.storage_id[at], node);
     graph_.pool_bytes[pool] = std::max(graph_.pool_bytes[pool], *bytes);
-    graph_.entries.push_back(
-        {dtype, std::move(json_.shape[at]), *bytes, node, pool, json_.storage_id[at],
-         json_.device_index.empty() ? std::int64_t{kDLCPU} : json_.device_index[at]});
+    graph_.entries.push_back({dtype, std::move(json_.shape[at]), *bytes, node, pool,
+                              json_.storage_id[at],
+                              json_.device_index.empty() ? 0 : json_.device_index[at]});
   }
 
   /// Pools are numbered afresh, so that a large id costs nothing. NNVM gave arguments negative ids.

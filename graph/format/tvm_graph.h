@@ -25,7 +25,7 @@ struct TvmGraph {
     std::uint32_t pool;
     /// As the file has it, which is how a library names its linked weights.
     std::int64_t storage_id;
-    /// A DLDeviceType. The CPU if the file does not say.
+    /// A DLDeviceType, or 0 if the file does not say.
     std::int64_t device_type;
   };
 

@@ -57,9 +57,9 @@ void KernelCall::report(std::string_view message) noexcept {
   if (error_.empty()) error_ = message;
 }
 
-void* KernelCall::workspace(std::size_t bytes) noexcept {
+void* KernelCall::workspace(std::size_t bytes, DLDevice device) noexcept {
   try {
-    return workspaces_.take(host_, bytes, device_);
+    return workspaces_.take(host_, bytes, device);
   } catch (const std::exception& error) {
     report(concat("cannot allocate a workspace of ", bytes, " bytes: ", error.what()));
     return nullptr;

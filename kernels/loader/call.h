@@ -48,7 +48,9 @@ class KernelCall : private OpbridgeContext {
   void report(std::string_view message) noexcept;
 
   /// Null, with the error reported, on failure.
-  [[nodiscard]] void* workspace(std::size_t bytes) noexcept;
+  [[nodiscard]] void* workspace(std::size_t bytes) noexcept { return workspace(bytes, device_); }
+  /// `device` is the call's own, or the CPU.
+  [[nodiscard]] void* workspace(std::size_t bytes, DLDevice device) noexcept;
 
   /// Ends a workspace before the kernel does. False if `data` is not one.
   bool free_workspace(void* data) noexcept { return workspaces_.give_back(data); }

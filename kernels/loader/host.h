@@ -38,8 +38,11 @@ class Host {
   virtual void parallel_for(std::int64_t count, std::int64_t grain, RangeBody body,
                             void* closure) const = 0;
 
-  /// The two below are never asked about the CPU.
+  /// The three below are never asked about the CPU.
   [[nodiscard]] virtual void* current_stream(DLDevice device) const = 0;
+
+  /// The ordinal of this thread's current GPU.
+  [[nodiscard]] virtual int current_gpu() const = 0;
 
   /// Makes `device` this thread's current one, and returns the one that was.
   [[nodiscard]] virtual DLDevice exchange_device(DLDevice device) const = 0;

@@ -12,25 +12,30 @@ std::shared_ptr<const Module> Module::open(const std::filesystem::path& path) {
   return open(LibraryImage::read(path));
 }
 
-std::shared_ptr<const Module> Module::open(std::unique_ptr<const LibraryImage> image) {
+std::shared_ptr<const Module> Module::open(std::unique_ptr<const LibraryImage> image,
+                                           std::vector<TvmCudaCode> cuda) {
   static std::mutex mutex;
   static std::vector<std::weak_ptr<const Module>> known;
   const std::scoped_lock lock(mutex);
   std::erase_if(known, [](const auto& weak) { return weak.expired(); });
   for (const auto& weak : known) {
     auto module = weak.lock();
-    if (module && module->library_.image().pieces() == image->pieces()) return module;
+    if (module && module->library_.image().pieces() == image->pieces() &&
+        module->cuda_code() == cuda) {
+      return module;
+    }
   }
   const Redirections redirections = image->elf().exports.contains("opbridge_manifest")
                                         ? Redirections{}
                                         : tvm_redirections(*image);
-  std::shared_ptr<const Module> module(new Module(std::move(image), redirections));
+  std::shared_ptr<const Module> module(new Module(std::move(image), redirections, std::move(cuda)));
   known.emplace_back(module);
   return module;
 }
 
-Module::Module(std::unique_ptr<const LibraryImage> image, const Redirections& redirections)
-    : library_(std::move(image), redirections) {
+Module::Module(std::unique_ptr<const LibraryImage> image, const Redirections& redirections,
+               std::vector<TvmCudaCode> cuda)
+    : imports_(std::move(cuda), image->name()), library_(std::move(image), redirections) {
   for (const auto& [symbol, facts] : library_.image().elf().exports) {
     if (!facts.is_function || symbol == "opbridge_manifest" || symbol == "opbridge_entry") continue;
     kernels_.emplace(symbol, reinterpret_cast<OpbridgeKernel>(library_.symbol(symbol)));
@@ -39,7 +44,7 @@ Module::Module(std::unique_ptr<const LibraryImage> image, const Redirections& re
     const char* text = reinterpret_cast<decltype(&opbridge_manifest)>(describe)();
     add_manifest_kernels(manifest_.emplace(parse_manifest(text == nullptr ? "" : text, name())));
   } else {
-    provide_tvm_services(library_);
+    provide_tvm_services(library_, imports_);
   }
 }
 

@@ -14,6 +14,7 @@
 #include "kernels/loader/call.h"
 #include "kernels/loader/manifest.h"
 #include "kernels/loader/shared_library.h"
+#include "kernels/loader/tvm_cuda.h"
 
 namespace opbridge {
 
@@ -23,11 +24,14 @@ class Module {
   /// Throws Error if `path` cannot be loaded or needs a newer ABI. While a module is alive, opening
   /// the same bytes again returns it; other bytes at the same path give a new one.
   static std::shared_ptr<const Module> open(const std::filesystem::path& path);
-  static std::shared_ptr<const Module> open(std::unique_ptr<const LibraryImage> image);
+  /// `cuda` is the device code that TVM embedded in the library.
+  static std::shared_ptr<const Module> open(std::unique_ptr<const LibraryImage> image,
+                                            std::vector<TvmCudaCode> cuda = {});
 
   [[nodiscard]] const SharedLibrary& library() const { return library_; }
   [[nodiscard]] const std::string& name() const { return library_.image().name(); }
   [[nodiscard]] const std::optional<Manifest>& manifest() const { return manifest_; }
+  [[nodiscard]] const std::vector<TvmCudaCode>& cuda_code() const { return imports_.code(); }
 
   /// By full, mangled name. Among builds for several CPU levels, the best that can run here.
   [[nodiscard]] std::optional<Kernel> find(std::string_view name) const;
@@ -36,9 +40,11 @@ class Module {
   [[nodiscard]] std::vector<std::string> kernel_names(std::string_view prefix = {}) const;
 
  private:
-  Module(std::unique_ptr<const LibraryImage> image, const Redirections& redirections);
+  Module(std::unique_ptr<const LibraryImage> image, const Redirections& redirections,
+         std::vector<TvmCudaCode> cuda);
   void add_manifest_kernels(const Manifest& manifest);
 
+  TvmImports imports_;
   SharedLibrary library_;
   std::optional<Manifest> manifest_;
   std::map<std::string, OpbridgeKernel, std::less<>> kernels_;

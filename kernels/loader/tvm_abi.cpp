@@ -3,10 +3,10 @@
 #include <opbridge/half.h>
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 #include <mutex>
+#include <vector>
 
 #include "kernels/base/error.h"
 #include "kernels/loader/call.h"
@@ -16,40 +16,41 @@
 namespace opbridge {
 namespace {
 
-struct Function {
-  std::string_view name;
-  void (*call)(KernelCall&, PackedArguments);
-};
-
-/// What kernels may look up by name. Libraries keep the handles for ever.
-constexpr std::array<Function, 4> kFunctions{{
-    {"tvm.contrib.sort.sort", tvm_sort},
-    {"tvm.contrib.sort.argsort", tvm_argsort},
-    {"tvm.contrib.sort.argsort_nms", tvm_argsort_nms},
-    {"tvm.contrib.sort.topk", tvm_topk},
-}};
+/// Libraries keep the handles for ever.
+const TvmFunction* global_function(std::string_view name) {
+  static const auto& functions = *new std::vector<TvmFunction>{
+      {"tvm.contrib.sort.sort", tvm_sort},
+      {"tvm.contrib.sort.argsort", tvm_argsort},
+      {"tvm.contrib.sort.argsort_nms", tvm_argsort_nms},
+      {"tvm.contrib.sort.topk", tvm_topk},
+      {"__tvm_set_device", tvm_set_device},
+  };
+  const auto found = std::ranges::find(functions, name, &TvmFunction::name);
+  return found == functions.end() ? nullptr : &*found;
+}
 
 void set_last_error(const char* message) noexcept {
   KernelCall* call = KernelCall::current();
   if (call != nullptr && message != nullptr) call->report(message);
 }
 
-int find_function(void* /*module*/, const char* name, const void** handle) noexcept {
-  const auto* found = std::ranges::find(kFunctions, std::string_view(name), &Function::name);
-  if (found != kFunctions.end()) {
+int find_function(const TvmImports* imports, const char* name, const void** handle) noexcept {
+  const TvmFunction* found = imports == nullptr ? nullptr : imports->find(name);
+  if (found == nullptr) found = global_function(name);
+  if (found != nullptr) {
     *handle = found;
     return 0;
   }
   set_last_error(concat("it calls '", name,
                         "', a function of TVM's runtime that opbridge does not have. "
-                        "Build the model for the CPU, without that external library.")
+                        "Build the model without that external library.")
                      .c_str());
   return -1;
 }
 
 int call_function(const void* handle, const OpbridgeValue* values, const int* codes, int count,
                   OpbridgeValue* /*result*/, int* result_code) noexcept {
-  const Function& function = *static_cast<const Function*>(handle);
+  const TvmFunction& function = *static_cast<const TvmFunction*>(handle);
   KernelCall* call = KernelCall::current();
   if (call == nullptr) return -1;
   *result_code = kOpbridgeNull;
@@ -66,6 +67,7 @@ void* allocate_workspace(int device_type, int /*device_id*/, std::uint64_t bytes
                          int /*bits_hint*/) noexcept {
   KernelCall* call = KernelCall::current();
   if (call == nullptr) return nullptr;
+  if (device_type == kDLCPU) return call->workspace(bytes, kCpu);
   if (device_type == call->device().device_type) return call->workspace(bytes);
   call->report(concat("it asks for a workspace on another device, of type ", device_type, "."));
   return nullptr;
@@ -200,7 +202,10 @@ std::size_t tvm_alignment(const LibraryImage& image) {
   return from_llvm && !exports.contains("__truncsfhf2") ? kWidestAlignment : kAlignment;
 }
 
-void provide_tvm_services(const SharedLibrary& library) {
+void provide_tvm_services(const SharedLibrary& library, const TvmImports& imports) {
+  if (void* context = library.symbol(kTvmContextSymbol)) {
+    *static_cast<const TvmImports**>(context) = &imports;
+  }
   const ElfInfo& elf = library.image().elf();
   for (const auto& [name, symbol] : elf.exports) {
     if (!name.starts_with("__TVM") || symbol.is_function || symbol.size != sizeof(void*)) continue;

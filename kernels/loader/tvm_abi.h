@@ -3,8 +3,12 @@
 
 #include "kernels/base/dtype.h"
 #include "kernels/loader/shared_library.h"
+#include "kernels/loader/tvm_cuda.h"
 
 namespace opbridge {
+
+/// A library's variable for the address of its TvmImports.
+inline constexpr std::string_view kTvmContextSymbol = "__tvm_module_ctx";
 
 /// TVM's codes differ from DLPack's for bool and for its two 8-bit floats.
 constexpr DLDataType tvm_dtype(DType dtype) {
@@ -35,6 +39,7 @@ constexpr std::optional<DType> from_tvm(DLDataType type) {
 [[nodiscard]] std::size_t tvm_alignment(const LibraryImage& image);
 
 /// Points the library's service variables, such as `__TVMAPISetLastError`, at our functions.
-void provide_tvm_services(const SharedLibrary& library);
+/// `imports` must outlive its kernels' calls.
+void provide_tvm_services(const SharedLibrary& library, const TvmImports& imports);
 
 }  // namespace opbridge

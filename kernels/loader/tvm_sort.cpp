@@ -29,8 +29,10 @@ const OpbridgeValue& argument(PackedArguments arguments, std::size_t at, int cod
 }
 
 const DLTensor* tensor(PackedArguments arguments, std::size_t at) {
-  return static_cast<const DLTensor*>(
-      argument(arguments, at, kOpbridgeTensor, kNDArrayCode).pointer);
+  const auto* found =
+      static_cast<const DLTensor*>(argument(arguments, at, kOpbridgeTensor, kNDArrayCode).pointer);
+  if (found->device.device_type != kDLCPU) refuse("argument ", at, " is not on the CPU");
+  return found;
 }
 
 std::int64_t integer(PackedArguments arguments, std::size_t at) {
@@ -122,7 +124,7 @@ class Sorter {
 
   void run(KernelCall& call) const {
     auto* items =
-        static_cast<Item*>(call.workspace(static_cast<std::size_t>(length_) * sizeof(Item)));
+        static_cast<Item*>(call.workspace(static_cast<std::size_t>(length_) * sizeof(Item), kCpu));
     if (items == nullptr) refuse("there is no memory to sort in");
     for (std::int64_t row = 0; row < outer_ * inner_; ++row) sort_row(row, items);
     call.free_workspace(items);

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "kernels/base/error.h"
+#include "kernels/loader/tvm_abi.h"
 
 namespace opbridge {
 namespace {
@@ -42,6 +43,13 @@ void* system_symbol(std::string_view name) {
     refuse("two system libraries registered ", name, ". Build each with a prefix of its own.");
   }
   return found->second.address;
+}
+
+void link_system_imports(const std::string& prefix, const std::vector<TvmCudaCode>& code,
+                         const std::string& name) {
+  auto* context = static_cast<const TvmImports**>(system_symbol(concat(prefix, kTvmContextSymbol)));
+  const std::scoped_lock lock(registry().mutex);
+  if (context != nullptr && *context == nullptr) *context = new TvmImports(code, name);
 }
 
 }  // namespace opbridge

@@ -17,10 +17,10 @@ Buffer allocate_aligned(const Host& host, std::size_t bytes, std::size_t alignme
 }
 
 /// The smallest that is large enough, or else the largest, which the caller then grows.
-Workspaces::Block& Workspaces::best_idle_block(std::size_t bytes) {
+Workspaces::Block& Workspaces::best_idle_block(std::size_t bytes, DLDeviceType device_type) {
   Block* best = nullptr;
   for (Block& block : blocks_) {
-    if (block.in_use) continue;
+    if (block.in_use || block.device_type != device_type) continue;
     if (best == nullptr ||
         (best->bytes < bytes ? block.bytes > best->bytes
                              : block.bytes >= bytes && block.bytes < best->bytes)) {
@@ -33,9 +33,9 @@ Workspaces::Block& Workspaces::best_idle_block(std::size_t bytes) {
 void* Workspaces::take(const Host& host, std::size_t bytes, DLDevice device) {
   bytes = std::max<std::size_t>(bytes, 1);
   const std::scoped_lock lock(mutex_);
-  Block& block = best_idle_block(bytes);
+  Block& block = best_idle_block(bytes, device.device_type);
   if (block.bytes < bytes) {
-    block = {};
+    block = {.device_type = device.device_type};
     block.buffer = allocate_aligned(host, bytes, kWidestAlignment, device);
     block.bytes = bytes;
   }

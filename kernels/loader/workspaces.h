@@ -16,7 +16,7 @@ inline constexpr std::size_t kWidestAlignment = 128;
 [[nodiscard]] Buffer allocate_aligned(const Host& host, std::size_t bytes, std::size_t alignment,
                                       DLDevice device);
 
-/// Holds no more blocks than were ever in use at once. One object serves one device.
+/// Holds no more blocks than were ever in use at once. One object serves the CPU and one GPU.
 class Workspaces {
  public:
   /// Aligned to kWidestAlignment. This and `give_back` may be called from any thread.
@@ -37,9 +37,10 @@ class Workspaces {
     Buffer buffer;
     std::size_t bytes = 0;
     bool in_use = false;
+    DLDeviceType device_type = kDLCPU;
   };
 
-  Block& best_idle_block(std::size_t bytes);
+  Block& best_idle_block(std::size_t bytes, DLDeviceType device_type);
 
   std::mutex mutex_;
   std::vector<Block> blocks_;

@@ -51,6 +51,8 @@ class GraphModule(nn.Module):
             add_weight(self, path, weight)
 
     def _attach(self, graph: _native.Graph) -> None:
+        if graph.is_for_cuda and torch.cuda.is_available():
+            torch.cuda.init()  # Python's side has deferred work of its own, such as seeding.
         self._graph = graph
         self._fast_call = graph.fast_call()
         # Plain values, which a tracer can read.
@@ -142,8 +144,10 @@ class _GraphInTransit:
     def __deepcopy__(self, memo: object) -> "_GraphInTransit":
         return self
 
-    def __getstate__(self) -> tuple[bytes, bytes]:
-        return self.graph.to_bytes(), os.fsencode(self.graph.name)
+    def __getstate__(self) -> tuple[bytes, bytes, bool]:
+        return self.graph.to_bytes(), os.fsencode(self.graph.name), self.graph.uses_cuda_graphs
 
-    def __setstate__(self, state: tuple[bytes, bytes]) -> None:
-        self.graph = _native.Graph.from_bytes(*state)
+    def __setstate__(self, state: tuple[bytes, bytes, bool]) -> None:
+        bundle, name, cuda_graph = state
+        graph = _native.Graph.from_bytes(bundle, name)
+        self.graph = graph.with_cuda_graphs() if cuda_graph else graph

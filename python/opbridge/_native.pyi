@@ -17,6 +17,9 @@ class Graph:
     input_names: list[str]
     weight_names: list[str]
     output_count: int
+    is_for_cuda: bool
+    uses_cuda_graphs: bool
+    def with_cuda_graphs(self) -> Graph: ...
     convention: str
     def fast_call(self) -> Callable[[object, tuple[Any, ...], dict[str, Any]], Any]: ...
     def explain(self) -> bytes: ...

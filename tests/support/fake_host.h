@@ -18,6 +18,8 @@ class FakeHost : public Host {
 
   /// The stream of each device is the address of its element.
   static inline char streams[4] = {};
+  /// If set, this thread's stream on every device.
+  static inline thread_local void* chosen_stream = nullptr;
   static inline std::atomic<int> live_buffers = 0;
 
   int threads = 1;
@@ -50,8 +52,10 @@ class FakeHost : public Host {
   }
 
   [[nodiscard]] void* current_stream(DLDevice device) const override {
-    return &streams[device.device_id];
+    return chosen_stream != nullptr ? chosen_stream : &streams[device.device_id];
   }
+
+  [[nodiscard]] int current_gpu() const override { return current_device; }
 
   [[nodiscard]] DLDevice exchange_device(DLDevice device) const override {
     return {device.device_type, current_device.exchange(device.device_id)};

@@ -43,13 +43,15 @@ class Graph:
     def reshape(self, value, shape):
         return self.call("__nop", value, shape=shape, pool=self.entries[value][2])
 
-    def json(self, *heads):
+    def json(self, *heads, devices=None):
         shapes, dtypes, pools = zip(*self.entries.values(), strict=True)
         attrs = {
             "shape": ["list_shape", shapes],
             "dltype": ["list_str", dtypes],
             "storage_id": ["list_int", pools],
         }
+        if devices:
+            attrs["device_index"] = ["list_int", devices]
         return json.dumps(
             {"nodes": self.nodes, "arg_nodes": self.arguments, "heads": heads, "attrs": attrs}
         )
@@ -79,10 +81,12 @@ def params_bytes(weights):
     return u64(0xF7E58D4F05049CB7) + u64(0) + _names(weights) + u64(len(weights)) + tensors
 
 
-def blob_bytes(graph_json, weights):
+def blob_bytes(graph_json, weights, *records):
     tensors = u64(len(weights)) + _names(weights) + b"".join(map(_tensor, weights.values()))
     factory = sized(b"GraphExecutorFactory") + sized(graph_json.encode()) + tensors
-    return sized(u64(2) + factory + sized(b"default") + sized(b"_lib"))
+    return sized(
+        u64(2 + len(records)) + factory + sized(b"default") + sized(b"_lib") + b"".join(records)
+    )
 
 
 def write_files(folder, graph_json, weights=None):

@@ -12,7 +12,7 @@ from pathlib import Path
 os.environ["TOPHUB_LOCATION"] = "NONE"  # Or TVM tries to download tuning logs.
 
 import numpy as np
-from tvm.contrib import graph_executor
+from tvm.contrib import graph_executor, nvcc
 
 import tvm
 from tvm import relay, te
@@ -75,6 +75,23 @@ def several():
         total,
         total,
     ), {}
+
+
+def convnet():
+    x = relay.var("data", shape=(2, 4, 16, 16))
+    params = {"kernel": sample((8, 4, 3, 3)) / 6, "weight": sample((10, 512)) / 20}
+    kernel, weight = (relay.var(name, shape=value.shape) for name, value in params.items())
+    x = relay.nn.relu(relay.nn.conv2d(x, kernel, padding=(1, 1), kernel_size=(3, 3), channels=8))
+    x = relay.nn.batch_flatten(relay.nn.max_pool2d(x, (2, 2), (2, 2)))
+    logits = relay.nn.dense(x, weight)
+    return function_of(relay.nn.softmax(logits), relay.argsort(logits), x), params
+
+
+def across_devices():
+    """It starts and ends on the CPU, where it sorts."""
+    x = relay.sigmoid(relay.var("data", shape=(4, 16)))
+    x = relay.nn.softmax(relay.annotation.on_device(x, tvm.cpu()))
+    return function_of(relay.sort(relay.annotation.on_device(x, tvm.cuda()))), {}
 
 
 def random_numbers():
@@ -152,6 +169,52 @@ def export_graph(stem, model, target="llvm", **options):
     np.savez(f"{stem}.outputs.npz", *outputs)
 
 
+class RemoveDevices(relay.ExprMutator):
+    def visit_call(self, call):
+        if call.op.name == "on_device":
+            return self.visit(call.args[0])
+        return super().visit_call(call)
+
+    def on_module(self, module):
+        return tvm.IRModule.from_expr(self.visit(module["main"]))
+
+
+def compile_cuda_as(form):
+    """Either form holds PTX, so it runs on any GPU from sm_80 on."""
+    tvm.register_func(
+        "tvm_callback_cuda_compile",
+        lambda code, target: nvcc.compile_cuda(code, form, arch="sm_80"),
+        override=True,
+    )
+
+
+def export_for_cuda(stem, model, form="fatbin", mixed=False):
+    """No GPU is needed, since the results that it records are those of a build for the CPU."""
+    compile_cuda_as(form)
+    module, params = model
+    export_graph(stem, (RemoveDevices().on_module(module), params))
+    target = [tvm.target.Target("llvm"), tvm.target.Target(CUDA)] if mixed else CUDA
+    with tvm.transform.PassContext(
+        opt_level=3, config={"relay.fallback_device_type": 1} if mixed else {}
+    ):
+        factory = relay.build(module, target=target, params=params)
+    factory.export_library(f"{stem}.so")
+    for suffix in (".json", ".params"):
+        Path(f"{stem}{suffix}").unlink()
+
+
+def export_cuda_kernel(stem):
+    size, a = te.var("size"), te.var("a", "float32")
+    x, y = (te.placeholder((size,), name=name) for name in "xy")
+    z = te.compute((size,), lambda i: a * x[i] + y[i])
+    schedule = te.create_schedule(z.op)
+    axes = schedule[z].split(z.op.axis[0], factor=64)
+    for axis, tag in zip(axes, ["blockIdx.x", "threadIdx.x"], strict=True):
+        schedule[z].bind(axis, te.thread_axis(tag))
+    compile_cuda_as("fatbin")
+    tvm.build(schedule, [x, y, a, z], CUDA, name="cuda_axpy").export_library(f"{stem}.so")
+
+
 def export_system_library(stem):
     runtime = relay.backend.Runtime("cpp", {"system-lib": True})
     export_graph(stem, mlp(), runtime=runtime)
@@ -162,6 +225,7 @@ def export_system_library(stem):
 
 
 NATIVE = f"llvm -mcpu={tvm.target.codegen.llvm_get_system_cpu()}"
+CUDA = "cuda -arch=sm_80"
 EXPORTS = {
     "mlp": lambda stem: export_graph(stem, mlp()),
     "int8": lambda stem: export_graph(stem, int8()),
@@ -174,6 +238,10 @@ EXPORTS = {
     ),
     "aot": lambda stem: export_graph(stem, mlp(), executor=relay.backend.Executor("aot")),
     "kernels": export_kernels,
+    "cuda_convnet": lambda stem: export_for_cuda(stem, convnet()),
+    "cuda_ptx": lambda stem: export_for_cuda(stem, mlp(layers=8, width=64), "ptx"),
+    "cuda_mixed": lambda stem: export_for_cuda(stem, across_devices(), mixed=True),
+    "cuda_kernel": export_cuda_kernel,
     "increment": export_increment,
     "small": lambda stem: export_graph(stem, mlp(layers=8, width=64), NATIVE),
 }

@@ -54,6 +54,7 @@ class __attribute__((visibility("default"))) GraphExecutor {
   GraphExecutor() = default;
 
   std::shared_ptr<GraphHandle> graph_;
+  at::Device device_ = at::kCPU;
   std::vector<at::Tensor> arguments_;
   std::vector<at::Tensor> outputs_;
 };
@@ -79,8 +80,13 @@ class __attribute__((visibility("default"))) GraphFactory {
   /// Its executors get their weights from `load_params`, `share_params` or `set_input`.
   [[nodiscard]] GraphFactory without_params() const;
 
-  /// Throws unless the graph was built for `device`.
-  [[nodiscard]] GraphExecutor create_executor(at::Device device = at::kCPU) const;
+  /// Its executors capture the graph's launches once, and replay them. Throws unless it is for
+  /// CUDA.
+  [[nodiscard]] GraphFactory with_cuda_graphs() const;
+
+  /// Throws unless the graph was built for that kind of device. On another GPU than the weights',
+  /// the executor has a copy of them.
+  [[nodiscard]] GraphExecutor create_executor(std::optional<at::Device> device = {}) const;
 
   /// A bundle, and a params file. A failure leaves the old file whole.
   void save(const std::filesystem::path& path) const;

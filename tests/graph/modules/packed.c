@@ -33,6 +33,8 @@ float __gnu_h2f_ieee(uint16_t);
 uint16_t __gnu_f2h_ieee(float);
 #endif
 
+void* __tvm_module_ctx;
+
 #ifdef BLOB
 __asm__(
     ".pushsection .rodata\n.globl __tvm_dev_mblob\n.type __tvm_dev_mblob, %object\n"
@@ -111,18 +113,54 @@ int parallel_double(OpbridgeValue* arguments) {
   return CALL(TVMBackendParallelLaunch)(double_share, arguments, 0);
 }
 
-static int call_host(const char* name, OpbridgeValue* arguments) {
-  OpbridgeValue values[] = {arguments[0], arguments[1], {.integer = -1}, {.integer = 1}};
-  int codes[] = {kOpbridgeTensor, kOpbridgeTensor, kOpbridgeInt, kOpbridgeInt};
+static int call_by_name(const char* name, OpbridgeValue* values, int* codes, int count) {
   void* function = NULL;
   OpbridgeValue result;
   int result_code;
-  if (CALL(TVMBackendGetFuncFromEnv)(NULL, name, &function) != 0) return -1;
-  return CALL(TVMFuncCall)(function, values, codes, 4, &result, &result_code);
+  if (CALL(TVMBackendGetFuncFromEnv)(__tvm_module_ctx, name, &function) != 0) return -1;
+  return CALL(TVMFuncCall)(function, values, codes, count, &result, &result_code);
+}
+
+static int call_host(const char* name, OpbridgeValue* arguments) {
+  OpbridgeValue values[] = {arguments[0], arguments[1], {.integer = -1}, {.integer = 1}};
+  int codes[] = {kOpbridgeTensor, kOpbridgeTensor, kOpbridgeInt, kOpbridgeInt};
+  return call_by_name(name, values, codes, 4);
 }
 
 int sort_rows(OpbridgeValue* arguments) { return call_host("tvm.contrib.sort.sort", arguments); }
 int use_blas(OpbridgeValue* arguments) { return call_host("tvm.contrib.cblas.matmul", arguments); }
+
+/* The kernel of tests/cuda/scale.cu, then blockIdx.x, threadIdx.y and its shared memory. */
+static int launch_scale(void* to, void* from, double factor, int64_t count) {
+  OpbridgeValue values[] = {{.pointer = to},
+                            {.pointer = from},
+                            {.real = factor},
+                            {.integer = count},
+                            {.integer = (count + 63) / 64},
+                            {.integer = 64},
+                            {.integer = 65536}};
+  int codes[] = {3, 3, kOpbridgeFloat, kOpbridgeInt, kOpbridgeInt, kOpbridgeInt, kOpbridgeInt};
+  return call_by_name("scale", values, codes, 7);
+}
+
+/* (x, y) on a GPU, through a workspace. */
+int cuda_triple(OpbridgeValue* arguments) {
+  const int gpu = tensor(arguments, 0)->device.device_id;
+  const int64_t count = length(arguments);
+  OpbridgeValue device[] = {{.integer = kDLCUDA}, {.integer = gpu}};
+  int codes[] = {kOpbridgeInt, kOpbridgeInt};
+  if (call_by_name("__tvm_set_device", device, codes, 2) != 0) return -1;
+  void* scratch = CALL(TVMBackendAllocWorkspace)(kDLCUDA, gpu, 4 * count, kDLFloat, 32);
+  if (scratch == NULL || launch_scale(scratch, floats(arguments, 0), 2, count) != 0 ||
+      launch_scale(floats(arguments, 1), scratch, 1.5, count) != 0) {
+    return -1;
+  }
+  return CALL(TVMBackendFreeWorkspace)(kDLCUDA, gpu, scratch);
+}
+
+int cuda_prepare_barrier(void) {
+  return call_by_name("__tvm_prepare_global_barrier", NULL, NULL, 0);
+}
 
 /* Gives storage 77 the values 5 and 6. */
 int _lookup_linked_param(OpbridgeValue* arguments, int* codes, int count,  // NOLINT

@@ -1,0 +1,157 @@
+#include "graph/executor/cuda_graphs.h"
+
+#include <thread>
+
+#include "tests/cuda/fixture.h"
+
+namespace opbridge::testing {
+namespace {
+
+using ::testing::Contains;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::Not;
+
+class CudaGraphsTest : public OnRecordingDriver {
+ protected:
+  /// (3 * x, 3 * w)
+  CudaGraphsTest() {
+    const int y = graph.call("cuda_triple", {graph.argument("x", kOnGpu)}, kOnGpu);
+    const int z = graph.call("cuda_triple", {graph.argument("w", kOnGpu)}, kOnGpu);
+    executor = load({y, z}).executor_for({});
+  }
+
+  std::array<Buffer, 2> run(const Four& x, const Four& w) {
+    std::array<Buffer, 2> outputs;
+    graphs.run(executor, std::array<const void*, 2>{&x, &w}, outputs);
+    return outputs;
+  }
+
+  /// The first letter of each call to the driver.
+  std::string calls(const Four& x, const Four& w) {
+    take_log();
+    const std::array<Buffer, 2> outputs = run(x, w);
+    EXPECT_EQ(floats(outputs[0])[3], 3 * x[3]);
+    EXPECT_EQ(floats(outputs[1])[3], 3 * w[3]);
+    std::string letters;
+    for (const std::string& line : take_log())
+      letters += line.starts_with("load") ? "" : line.substr(0, 1);
+    return letters;
+  }
+
+  void add_step(const char* name, OpbridgeKernel kernel) {
+    Plan plan = executor->plan();
+    plan.steps.push_back({name, Plan::PackedCall{{kernel}, {}}, {}});
+    executor = std::make_shared<const Executor>(std::move(plan), host);
+  }
+
+  static constexpr const char* kPlain = "llll";
+  /// A plain run, then begin, the launches, end and instantiate.
+  static constexpr const char* kCapturing = "llllbllllei";
+  /// Replay, and copy each output.
+  static constexpr const char* kReplay = "rcc";
+
+  std::shared_ptr<const Executor> executor;
+  CudaGraphs graphs{host, FakePool::open, 1};
+  Four weight{{5, 6, 7, 8}};
+};
+
+TEST_F(CudaGraphsTest, WarmsUpCapturesOnItsOwnStreamAndReplaysOnTheCallers) {
+  EXPECT_EQ(calls(input, weight), kPlain);
+  run(input, weight);
+  const std::string plain = launch("main");
+  const std::string captured = launch("capture");
+  EXPECT_THAT(take_log(),
+              ElementsAre(plain, plain, plain, plain, "begin on capture", captured, captured,
+                          captured, captured, "end on capture", "instantiate"));
+  run(input, weight);
+  EXPECT_THAT(take_log(), ElementsAre("replay on main", "copy 16 on main", "copy 16 on main"));
+}
+
+TEST_F(CudaGraphsTest, SeesNewValuesAndLeavesEarlierOutputsAlone) {
+  for (int round = 0; round < 2; ++round) run(input, weight);
+  const std::array<Buffer, 2> earlier = run(input, weight);
+  input[3] = 10;
+  weight[3] = 20;
+  EXPECT_EQ(calls(input, weight), kReplay);
+  EXPECT_THAT(floats(earlier[0]), ElementsAre(3, 6, 9, 12));
+}
+
+TEST_F(CudaGraphsTest, CopiesAnInputOnceItHasMoved) {
+  for (int round = 0; round < 2; ++round) run(input, weight);
+  const Four other{{0, 0, 0, 9}};
+  EXPECT_EQ(calls(other, weight), kCapturing);
+  EXPECT_EQ(calls(input, weight), "crcc");
+  EXPECT_EQ(calls(other, weight), "crcc");
+  EXPECT_THAT(input, ElementsAre(1, 2, 3, 4));
+}
+
+TEST_F(CudaGraphsTest, KeepsACaptureForEachSetOfWeightsUpToALimit) {
+  std::array<Four, CudaGraphs::kMostCaptures + 1> weights{};
+  for (Four& each : weights) {
+    each[3] = static_cast<float>(&each - weights.data());
+    EXPECT_EQ(calls(input, each), kPlain);
+    EXPECT_EQ(calls(input, each), kCapturing);
+  }
+  EXPECT_EQ(driver.live_graphs, CudaGraphs::kMostCaptures);
+  EXPECT_EQ(calls(input, weights[1]), kReplay);
+  EXPECT_EQ(calls(input, weights[0]), kPlain);
+}
+
+TEST_F(CudaGraphsTest, GivesEachThreadAndStreamItsOwnAnswer) {
+  const auto work = [&](float fill, void* stream) {
+    FakeHost::chosen_stream = stream;
+    const Four x{{fill, fill, fill, fill}};
+    for (int round = 0; round < 200; ++round) EXPECT_EQ(floats(run(x, weight)[0])[0], 3 * fill);
+  };
+  std::array threads{std::thread(work, 1.F, nullptr), std::thread(work, 2.F, nullptr),
+                     std::thread(work, 3.F, &side_stream), std::thread(work, 4.F, &side_stream)};
+  for (std::thread& thread : threads) thread.join();
+  EXPECT_EQ(driver.live_graphs, 2);
+  EXPECT_THAT(driver.log, Contains("replay on side"));
+}
+
+TEST_F(CudaGraphsTest, RunsPlainlyInsideAUsersCapture) {
+  for (int round = 0; round < 3; ++round) run(input, weight);
+  const std::unique_ptr<CapturePool> pool(FakePool::open(0, &FakeHost::streams[0]));
+  cuda_driver().begin_capture(&FakeHost::streams[0], CudaDriver::kThreadLocalCapture);
+  take_log();
+  pool->serve([&] { run(input, weight); });
+  EXPECT_THAT(take_log(), ::testing::Each(launch("main")));
+  void* captured = nullptr;
+  cuda_driver().end_capture(&FakeHost::streams[0], &captured);
+  cuda_driver().destroy_graph(captured);
+}
+
+TEST_F(CudaGraphsTest, NamesANodeThatSpoilsTheCaptureAndRestoresTheStream) {
+  add_step("waiter", [](OpbridgeValue*, int*, int, OpbridgeValue*, int*, void*) {
+    cuda_driver().wait_for_stream.attempt(KernelCall::current()->stream);
+    return 0;
+  });
+  run(input, weight);
+  EXPECT_THAT(refusal([&] { return run(input, weight); }),
+              HasSubstr("net: node 'waiter' cannot be captured in a CUDA graph"));
+  EXPECT_EQ(driver.log.back(), "end on capture");
+  EXPECT_THAT(driver.log, Not(Contains("instantiate")));
+  EXPECT_EQ(FakeHost::chosen_stream, nullptr);
+}
+
+TEST_F(CudaGraphsTest, CapturesAgainAfterAFailure) {
+  run(input, weight);
+  for (const char* failure : {"launch scale on capture", "instantiate"}) {
+    driver.next_failure = failure;
+    EXPECT_THAT(refusal([&] { return run(input, weight); }), HasSubstr("cannot be captured"));
+    EXPECT_EQ(driver.live_graphs, 0);
+  }
+  EXPECT_EQ(calls(input, weight), kCapturing);
+  EXPECT_EQ(calls(input, weight), kReplay);
+}
+
+TEST_F(CudaGraphsTest, NamesANodeOnTheCpu) {
+  executor = load({1, graph.call("__copy", {3}, {})}).executor_for({});
+  EXPECT_THAT(refusal([&] { return run(input, weight); }),
+              HasSubstr("node '__copy' cannot be captured"));
+}
+
+}  // namespace
+}  // namespace opbridge::testing
