@@ -1,6 +1,5 @@
 """opbridge.compile beside eager, Inductor, TorchScript and ONNX Runtime, in inference."""
 
-import io
 import sys
 import time
 import warnings
@@ -14,6 +13,10 @@ import torch
 import torch._inductor.config
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+# New releases of PyTorch no longer export these two from torch.jit.
+from torch.jit._freeze import optimize_for_inference
+from torch.jit._trace import trace
 
 import opbridge
 from harness import Work, compare, pin_allocator, print_machine, print_table
@@ -91,7 +94,11 @@ def small_cases() -> list[Case]:
     return [
         Case("8 x (Linear 64, tanh)", mlp([64] * 9, lambda _: nn.Tanh()), [[1, 64]]),
         Case("Policy 17-128-128-6, ReLU", mlp([17, 128, 128, 6], lambda _: nn.ReLU()), [[1, 17]]),
-        Case("4 x (Linear 96, LayerNorm, GELU)", mlp([96] * 5, nn.LayerNorm, lambda _: nn.GELU()), [[1, 96]]),
+        Case(
+            "4 x (Linear 96, LayerNorm, GELU)",
+            mlp([96] * 5, nn.LayerNorm, lambda _: nn.GELU()),
+            [[1, 96]],
+        ),
         Case("LSTM cell 32-64", Lstm(4, 32, 64), [[1, 32], [1, 64], [1, 64]]),
         Case("GRU cell 40-100", Gru(3, 40, 100), [[1, 40], [1, 100]]),
     ]
@@ -101,7 +108,11 @@ def large_cases() -> list[Case]:
     wide, odd = [2048, 1024], [1500, 1401]
     return [
         Case("Sigmoid, tanh, rsqrt, softmax", Formula(gated_softmax), [wide]),
-        Case("Bias, GELU, residual, LayerNorm", Formula(residual_layer_norm, [1024], [1024]), [wide, wide]),
+        Case(
+            "Bias, GELU, residual, LayerNorm",
+            Formula(residual_layer_norm, [1024], [1024]),
+            [wide, wide],
+        ),
         Case("SwiGLU, RMSNorm, odd width", Formula(gated_rms_norm, odd[1:]), [odd, odd]),
         Case("Scale, mask, softmax", Formula(masked_softmax), [[4, 8, 256, 256], [4, 1, 1, 256]]),
         Case("Cosine distance", Formula(cosine_distance), [wide, wide]),
@@ -109,13 +120,12 @@ def large_cases() -> list[Case]:
 
 
 def onnx_runtime(model: nn.Module, inputs: tuple[Tensor, ...]) -> Work:
-    file = io.BytesIO()
-    torch.onnx.export(model, inputs, file, dynamo=False, opset_version=20)  # type: ignore[arg-type]
+    program: Any = torch.onnx.export(model, inputs, verbose=False)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Its threads still spin during a run, but not into the next contestant's.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(file.getvalue(), options)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options)
     feed = {given.name: x.numpy() for given, x in zip(session.get_inputs(), inputs, strict=True)}
     return partial(session.run, None, feed)
 
@@ -123,7 +133,7 @@ def onnx_runtime(model: nn.Module, inputs: tuple[Tensor, ...]) -> Work:
 def contestants(case: Case) -> dict[str, Work]:
     model, inputs = case.model.eval(), tuple(torch.randn(shape) for shape in case.shapes)
     torch.compiler.reset()
-    script = torch.jit.optimize_for_inference(torch.jit.trace(model, inputs))  # type: ignore[no-untyped-call]
+    script = optimize_for_inference(trace(model, inputs))  # type: ignore[no-untyped-call]
     works: dict[str, Work] = {
         "opbridge": partial(opbridge.compile(model, inputs), *inputs),
         "eager": partial(model, *inputs),
@@ -133,7 +143,9 @@ def contestants(case: Case) -> dict[str, Work]:
     }
     for work in [*works.values()] * 3:
         got, wanted = (y if isinstance(y, list | tuple) else [y] for y in (work(), model(*inputs)))
-        torch.testing.assert_close([torch.as_tensor(y) for y in got], list(wanted), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(
+            [torch.as_tensor(y) for y in got], list(wanted), rtol=1e-4, atol=1e-4
+        )
     return works
 
 

@@ -101,7 +101,8 @@ class Writer {
   [[nodiscard]] std::vector<std::size_t> reductions_of(int sweep) const {
     std::vector<std::size_t> found;
     for (std::size_t at = 0; at < fused_.terms.size(); ++at) {
-      if (fused_.terms[at].kind == Kind::kReduce && sweeps_.levels[at] == sweep + 1) found.push_back(at);
+      if (fused_.terms[at].kind == Kind::kReduce && sweeps_.levels[at] == sweep + 1)
+        found.push_back(at);
     }
     return found;
   }
@@ -125,7 +126,8 @@ class Writer {
     std::map<std::size_t, int> first_sweep;
     for (int sweep = 0; sweep < sweeps_.count; ++sweep) {
       std::vector<std::size_t> wanted;
-      for (const std::size_t at : reductions_of(sweep)) wanted.push_back(fused_.terms[at].inputs[0]);
+      for (const std::size_t at : reductions_of(sweep))
+        wanted.push_back(fused_.terms[at].inputs[0]);
       for (const Fused::Store* store : stores(true)) {
         if (sweep + 1 == sweeps_.count) wanted.push_back(store->term);
       }
@@ -144,7 +146,8 @@ class Writer {
 
   void write_names() {
     for (std::size_t at = 0; at < tensors_.size(); ++at) {
-      line("auto* const p", at, " = job.tensor<", CpuTerms::memory_type(tensors_[at]), ">(", at, ");");
+      line("auto* const p", at, " = job.tensor<", CpuTerms::memory_type(tensors_[at]), ">(", at,
+           ");");
     }
     for (std::size_t at = 0; at < terms_.arguments().size(); ++at) {
       line("const long n", at, " = job.arguments[", tensors_.size() + at, "].integer;");
@@ -172,12 +175,14 @@ class Writer {
   std::string value_of(std::size_t at, Scope& scope, int sweep, bool is_tail) {
     const Fused::Term& term = fused_.terms[at];
     if (term.kind == Kind::kReduce) {
-      return is_tiled_ ? row_name('a', at) + ".lanes()" : concat("splat<", lanes_, ">(a", at, ".total())");
+      return is_tiled_ ? row_name('a', at) + ".lanes()"
+                       : concat("splat<", lanes_, ">(a", at, ".total())");
     }
     std::vector<std::string> inputs;
     for (const std::size_t input : term.inputs) {
       const Kind kind = fused_.terms[input].kind;
-      const bool is_inlined = term.kind == Kind::kCast && (kind == Kind::kInteger || kind == Kind::kReal);
+      const bool is_inlined =
+          term.kind == Kind::kCast && (kind == Kind::kInteger || kind == Kind::kReal);
       inputs.push_back(is_inlined ? "" : need(input, scope, sweep, is_tail));
     }
     return terms_.value(term, inputs, is_tail);
@@ -190,7 +195,8 @@ class Writer {
     const std::string index = concat("i", inner_);
     line("{ long ", index, " = ", first, is_tiled_ ? ", slot = 0;" : ";");
     if (!extent || *extent >= lanes_) {
-      line("for (; ", index, " + ", lanes_, " <= ", last, "; ", index, " += ", lanes_, ", ++slot) {");
+      line("for (; ", index, " + ", lanes_, " <= ", last, "; ", index, " += ", lanes_,
+           ", ++slot) {");
       write(false);
       line("}");
     }
@@ -235,12 +241,13 @@ class Writer {
       if (is_tail && !is_tiled_) {
         value = concat("keep_first(", value, ", count, ", identity_of(fused_.terms[at]), ")");
       }
-      line(row_name('a', at), ".add(", value, ");");
+      line(row_name('a', at), ".add(", value, is_tiled_ ? ", turn);" : ", slot);");
     }
     if (sweep + 1 != sweeps_.count) return;
     std::vector<std::string> writes;
     for (const Fused::Store* store : stores(true)) {
-      writes.push_back(terms_.store(store->access, need(store->term, scope, sweep, is_tail), is_tail));
+      writes.push_back(
+          terms_.store(store->access, need(store->term, scope, sweep, is_tail), is_tail));
     }
     line(join(writes, "\n"));
   }
@@ -263,13 +270,14 @@ class Writer {
       if ((is_shared_ && axis == 0) || (is_tiled_ && axis == inner_)) return {"first", "last"};
       return {"0", terms_.size(fused_.domain[axis])};
     };
-    line("{ long slot = 0;");
+    line(is_tiled_ ? "{ long turn = -1;" : "{ long slot = 0;");
     for (std::size_t axis = 0; axis < inner_; ++axis) {
       if (!fused_.reduced[axis]) continue;
       const auto [first, last] = bounds(axis);
       line("for (long i", axis, " = ", first, "; i", axis, " < ", last, "; ++i", axis, ")");
     }
     const auto [first, last] = bounds(inner_);
+    if (is_tiled_) line("if (++turn; true)");
     write_vector_loop(first, last, [&](bool is_tail) { write_elements(sweep, is_tail); });
     line("}");
   }
@@ -314,7 +322,8 @@ class Writer {
     for (std::size_t at = counters_.size(); at-- != 0;) {
       const std::string& name = counters_[at].name;
       const std::string extent = terms_.size(counters_[at].extent);
-      line("long ", name, at == 0 ? " = rest;" : concat(" = rest % ", extent, "; rest /= ", extent, ";"));
+      line("long ", name,
+           at == 0 ? " = rest;" : concat(" = rest % ", extent, "; rest /= ", extent, ";"));
       advance += at == 0 ? concat("++", name, ";")
                          : concat("if (++", name, " < ", extent, ") continue; ", name, " = 0;\n");
     }
@@ -331,7 +340,8 @@ class Writer {
     if (is_shared_) {
       line(shares_type());
       line("const Share own{a", join(reductions_of(0), ", a"), "};");
-      line("__builtin_memcpy(static_cast<Share*>(job.partial_results) + share, &own, sizeof(own));");
+      line(
+          "__builtin_memcpy(static_cast<Share*>(job.partial_results) + share, &own, sizeof(own));");
     } else {
       write_rows(sweeps_.count);
     }
@@ -343,11 +353,13 @@ class Writer {
     for (std::size_t at = 0; at < fused_.terms.size(); ++at) cost += cost_of(fused_.terms[at]);
     Size items = 1;
     for (const Counter& counter : counters_) items = items * counter.extent;
-    const Size size = is_shared_  ? ceiling(row_size_, kShares)
-                      : is_tiled_ ? row_size_ * Size::apply(Size::Op::kMin, tile_, fused_.domain.back())
-                                  : row_size_;
-    const std::string run = concat("job.run(items, ", terms_.size(items), ", ", terms_.size(size), ", ",
-                                   std::max<std::int64_t>(kWorkPerThread * lanes_ / cost, 1), ")");
+    const Size size = is_shared_ ? ceiling(row_size_, kShares)
+                      : is_tiled_
+                          ? row_size_ * Size::apply(Size::Op::kMin, tile_, fused_.domain.back())
+                          : row_size_;
+    const std::string run =
+        concat("job.run(items, ", terms_.size(items), ", ", terms_.size(size), ", ",
+               std::max<std::int64_t>(kWorkPerThread * lanes_ / cost, 1), ")");
     if (!is_shared_) return line("return ", run, ";");
     line(shares_type(), "\nShare shares[", kShares, "];\njob.partial_results = shares;");
     line("if (", run, " != 0) return 1;");

@@ -91,9 +91,10 @@ def test_without_a_compiler_it_says_so_once_and_runs_unfused():
             for function in (lambda x: x.softmax(1), lambda x: x.exp() * 2):
                 net = opbridge.compile(function, x)
                 torch.testing.assert_close(net(x), function(x))
-        print(sum("no C++ compiler" in str(each.message) for each in caught), "0 fused" in net.explain())
+        print(sum("no C++ compiler" in str(each.message) for each in caught))
+        print("0 fused" in net.explain())
     """
-    assert run_python(code, **NO_COMPILER) == "1 True"
+    assert run_python(code, **NO_COMPILER).split() == ["1", "True"]
 
 
 def test_a_missing_op_is_named(tmp_path):

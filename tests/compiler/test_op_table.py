@@ -157,7 +157,7 @@ def test_a_number_that_does_not_fit_raises_as_in_pytorch():
         compile_traced(trace(lambda x: x.masked_fill(x > 0, -1e9), x))(x)
 
 
-@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-7), (torch.float64, 1e-15)])
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 2e-7), (torch.float64, 1e-15)])
 def test_long_sums_do_not_drift(dtype, error):
     x = torch.full((1 << 20, 3), 0.1, dtype=dtype)
     got = compile_traced(trace(lambda x: (x.sum(), x.sum(0), x.view(3, -1).mean(1)), x))(x)

@@ -18,13 +18,27 @@ OPBRIDGE_SIMD_INLINE Vec<T, N> constant(From value) {
   return splat<N>(static_cast<T>(value));
 }
 
+/// As `convert`. GCC makes one instruction of this where the width changes, and several of that.
+template <class To, int... Lane, class V>
+OPBRIDGE_SIMD_INLINE Vec<To, kLanesOf<V>> resize(V v) {
+  if constexpr (sizeof(To) == sizeof(ElementOf<V>)) {
+    return convert<To>(v);
+  } else if constexpr (sizeof(To) < 4 && OPBRIDGE_SIMD_BYTES < 64) {
+    return convert<To>(convert<short>(v));
+  } else if constexpr (sizeof...(Lane) < kLanesOf<V>) {
+    return resize<To, Lane..., sizeof...(Lane)>(v);
+  } else {
+    return Vec<To, kLanesOf<V>>{static_cast<To>(v[Lane])...};
+  }
+}
+
 /// Rounds or wraps to a value that `To` can hold.
 template <class To, class V>
 OPBRIDGE_SIMD_INLINE Vec<Register<To>, kLanesOf<V>> cast(V v) {
   if constexpr (__is_same(To, bool)) {
-    return convert<int>(v != 0) & 1;
+    return resize<int>(v != 0) & 1;
   } else if constexpr (__is_same(To, Register<To>)) {
-    return convert<To>(v);
+    return resize<To>(v);
   } else if constexpr (__is_same(Register<To>, float)) {
     using Codec = detail::Codec<To, kLanesOf<V>>;
     return Codec::decode(Codec::encode(convert<float>(v)));
@@ -33,16 +47,6 @@ OPBRIDGE_SIMD_INLINE Vec<Register<To>, kLanesOf<V>> cast(V v) {
   } else {
     constexpr int kSpare = 32 - 8 * sizeof(To);
     return convert<int>(v) << kSpare >> kSpare;
-  }
-}
-
-/// GCC makes vector code only of conversions that halve or double the width.
-template <class To, class V>
-OPBRIDGE_SIMD_INLINE auto resize(V v) {
-  if constexpr (sizeof(To) == 1 || sizeof(ElementOf<V>) == 1) {
-    return convert<To>(convert<short>(v));
-  } else {
-    return convert<To>(v);
   }
 }
 
@@ -75,36 +79,43 @@ OPBRIDGE_SIMD_INLINE void scatter(T* to, V v, long stride, long count = kLanesOf
 }
 
 // A reducer has `add`, `merge`, `lanes` for each lane's result and `total` for that of them all.
+// `turn` counts its additions.
 
 /// Exact for integers.
 template <class V, class T = ElementOf<V>>
 struct Sum {
   V sum{};
 
-  OPBRIDGE_SIMD_INLINE void add(V v) { sum += v; }
+  OPBRIDGE_SIMD_INLINE void add(V v, long /*turn*/ = 0) { sum += v; }
   OPBRIDGE_SIMD_INLINE void merge(const Sum& other) { add(other.sum); }
   [[nodiscard]] OPBRIDGE_SIMD_INLINE V lanes() const { return sum; }
   [[nodiscard]] OPBRIDGE_SIMD_INLINE T total() const { return reduce_sum(sum); }
 };
 
-/// Floats are added as doubles, so that a long sum does not drift.
+/// A few floats at a time are added into doubles, so that a long sum does not drift.
 template <class V>
 struct Sum<V, float> {
+  V recent{};
   Vec<double, kLanesOf<V> / 2> low{}, high{};
 
-  OPBRIDGE_SIMD_INLINE void add(V v) {
-    low += convert<double>(detail::split(v).low);
-    high += convert<double>(detail::split(v).high);
+  OPBRIDGE_SIMD_INLINE void add(V v, long turn) {
+    recent += v;
+    if (__builtin_expect((turn & 7) != 7, 1)) return;
+    *this = settled();
   }
   OPBRIDGE_SIMD_INLINE void merge(const Sum& other) {
-    low += other.low;
-    high += other.high;
+    low += other.settled().low;
+    high += other.settled().high;
   }
   [[nodiscard]] OPBRIDGE_SIMD_INLINE V lanes() const {
-    return detail::join(convert<float>(low), convert<float>(high));
+    return detail::join(resize<float>(settled().low), resize<float>(settled().high));
   }
   [[nodiscard]] OPBRIDGE_SIMD_INLINE float total() const {
-    return static_cast<float>(reduce_sum(low + high));
+    return static_cast<float>(reduce_sum(settled().low + settled().high));
+  }
+  [[nodiscard]] OPBRIDGE_SIMD_INLINE Sum settled() const {
+    const auto halves = detail::split(recent);
+    return {V{}, low + resize<double>(halves.low), high + resize<double>(halves.high)};
   }
 };
 
@@ -113,7 +124,7 @@ template <class V>
 struct Sum<V, double> {
   V sum{}, lost{};
 
-  OPBRIDGE_SIMD_INLINE void add(V v) {
+  OPBRIDGE_SIMD_INLINE void add(V v, long /*turn*/ = 0) {
     const V next = sum + v;
     const V taken = next - sum;
     lost += (sum - (next - taken)) + (v - taken);
@@ -134,7 +145,7 @@ template <Fold Kind, class V>
 struct Folded {
   V value;
 
-  OPBRIDGE_SIMD_INLINE void add(V v) {
+  OPBRIDGE_SIMD_INLINE void add(V v, long /*turn*/ = 0) {
     if constexpr (Kind == Fold::kProduct) value *= v;
     if constexpr (Kind == Fold::kMax) value = maximum(v, value);
     if constexpr (Kind == Fold::kMin) value = minimum(v, value);
