@@ -47,6 +47,26 @@ def test_weights_are_live():
         assert not torch.equal(net(x), before)
 
 
+def test_captured_tensors_are_live():
+    model, shift, x = mlp(), torch.zeros(3), torch.randn(2, 8)
+
+    def function(x):
+        return model(x) + shift + torch.tensor([1.0, 2.0, 3.0]).cumsum(0)
+
+    net = opbridge.compile(function, x)
+    model.load_state_dict(mlp().state_dict())
+    shift += 1
+    torch.testing.assert_close(net(x), function(x))
+    assert "aten::cumsum" not in steps(net)
+    assert not net.state_dict()
+
+
+def test_a_built_in_function():
+    x = torch.randn(3)
+    with torch.inference_mode():
+        torch.testing.assert_close(opbridge.compile(torch.tanh, x)(x), x.tanh())
+
+
 def test_frozen_weights_are_a_snapshot():
     model, x = mlp(), torch.randn(2, 8)
     net, wanted = opbridge.compile(model, x, freeze=True), model(x)

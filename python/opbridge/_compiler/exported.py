@@ -23,12 +23,15 @@ from opbridge._convention import Convention, describe_argument, describe_result,
 from opbridge._graph import GraphModule
 
 aten = torch.ops.aten
+_CAPTURED = "_opbridge_captured"
 
 
 class _Function(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.forward = function
+        # Built-in functions and ops have no signature to read.
+        has_signature = inspect.isfunction(function) or inspect.ismethod(function)
+        self.forward = function if has_signature else lambda *inputs: function(*inputs)
 
 
 def _export(model: nn.Module, arguments: inspect.BoundArguments, shapes: Any) -> ExportedProgram:
@@ -72,6 +75,10 @@ class _Lowering:
                 self._user_inputs.append(node)
             elif (is_weight and not freeze) or target in self._written:
                 self._weights[target] = node
+            elif spec.kind is InputKind.CONSTANT_TENSOR and not (freeze or _is_literal(node)):
+                # A plain attribute, or a tensor in a closure, can be written as a weight can.
+                name = f"{_CAPTURED}.{len(self._weights)}"
+                self._weights[name], self._state[name] = node, self._state[target]
             else:
                 self._constants[node] = self._state.get(target, torch.empty(0))
         self._inputs = [node for node in self._user_inputs if _is_variable(node)]
@@ -100,9 +107,7 @@ class _Lowering:
                 str(at): value for at, value in enumerate(results) if not isinstance(value, fx.Node)
             },
             writes=[names.index(str(target)) for target in self._written],
-            transient=sorted(
-                set(self._program.graph_signature.non_persistent_buffers) & set(layouts)
-            ),
+            transient=[name for name in layouts if name not in self._program.state_dict],
             strides={name: x.stride() for name, x in layouts.items() if not x.is_contiguous()},
         )
 
@@ -215,6 +220,11 @@ class _Lowering:
                 for symbol in sorted(condition.free_symbols, key=lambda s: -len(s.name)):
                     text = text.replace(symbol.name, str(readable.get(symbol, symbol)))
                 yield condition, text
+
+
+def _is_literal(placeholder: fx.Node) -> bool:
+    """Whether it stands for a ``torch.tensor(...)`` in the model's code."""
+    return all(user.target is aten.lift_fresh_copy.default for user in placeholder.users)
 
 
 def _is_variable(placeholder: fx.Node) -> bool:
