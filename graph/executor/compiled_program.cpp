@@ -69,6 +69,14 @@ CompiledProgram::CompiledProgram(const Bundle& bundle, const Framework& framewor
   compile(std::move(graph), &bundle, {});
 }
 
+Graph CompiledProgram::outline(const Bundle& bundle) {
+  BinaryReader reader(bundle.section(kConstantsSection));
+  std::vector<std::size_t> bytes(reader.count(sizeof(std::uint64_t), "the constants"));
+  for (std::size_t& size : bytes) size = reader.skip_string("a constant").size();
+  return read_graph(bundle.section(kGraphSection).read_all(), std::vector<Constant>(bytes.size()),
+                    bytes, bundle.name());
+}
+
 // Each module gets a namespace of its own, named after its content. So opening a bundle never
 // replaces the ops that the process has loaded, and they never replace the bundle's.
 void CompiledProgram::load_ops(const Bundle& bundle) {
@@ -79,7 +87,8 @@ void CompiledProgram::load_ops(const Bundle& bundle) {
     std::string identity = digest_of(source.module->library().image().bytes());
     const std::vector<std::string> texts = reader.names("a module's signatures");
     if (!texts.empty()) source.signatures.emplace();
-    for (std::size_t at = 0; at + 1 < texts.size(); at += 2) source.signatures->emplace(texts[at], texts[at + 1]);
+    for (std::size_t at = 0; at + 1 < texts.size(); at += 2)
+      source.signatures->emplace(texts[at], texts[at + 1]);
     const std::string space = "opbridge_bundled_" + digest_of(identity + join(texts));
     framework_.register_ops(source, space);
     for (const std::string& op : reader.names("a module's ops")) {
@@ -95,14 +104,16 @@ void CompiledProgram::compile(Graph graph, const Bundle* bundle, const PassWatch
   }
   graph_ = simplify(std::move(graph), framework_, watch);
   Graph fused = fuse_kernels(graph_, watch);
-  std::optional<KernelSet> kernels = bundle == nullptr ? std::nullopt : KernelSet::read(fused, *bundle);
+  std::optional<KernelSet> kernels =
+      bundle == nullptr ? std::nullopt : KernelSet::read(fused, *bundle);
   if (!kernels) kernels = KernelSet::build(fused, framework_.kit_include());
   if (kernels) {
     graph_ = std::move(fused);
     kernels_ = std::move(*kernels);
   } else if (static std::atomic_flag said; !said.test_and_set()) {
     framework_.warn(concat(
-        graph_.name, bundle == nullptr ? ": there" : ": it holds no code for this processor, and there",
+        graph_.name,
+        bundle == nullptr ? ": there" : ": it holds no code for this processor, and there",
         " is no C++ compiler, so graphs will run unfused. Install one, or set CXX to its path."));
   }
   arenas_ = shared_arenas();
@@ -127,7 +138,8 @@ void CompiledProgram::describe() {
   }
   for (const ValueId id : graph_.outputs) {
     const Value& value = graph_.values[id];
-    Output& output = interface_.outputs.emplace_back(Output{value.dtype, {}, dense_order(value).value()});
+    Output& output =
+        interface_.outputs.emplace_back(Output{value.dtype, {}, dense_order(value).value()});
     for (const Size& extent : value.shape) output.shape.push_back(extent.expression());
   }
   if (!can_vary) only_executor_ = recent_.emplace_front(plan(std::move(extents))).executor;
@@ -167,7 +179,8 @@ void CompiledProgram::write(BundleWriter& writer) const {
   constants.number(imported_.constants.size());
   for (std::size_t at = 0; at < imported_.constants.size(); ++at) {
     constants.number(imported_.constant_bytes[at]);
-    constants.borrow({static_cast<const char*>(imported_.constants[at].data), imported_.constant_bytes[at]});
+    constants.borrow(
+        {static_cast<const char*>(imported_.constants[at].data), imported_.constant_bytes[at]});
   }
   kernels_.write(writer);
 
@@ -176,7 +189,8 @@ void CompiledProgram::write(BundleWriter& writer) const {
   for (const auto& [op, called] : ops_) {
     const std::optional<Framework::OpSource> source = framework_.source_of(called);
     if (!source) continue;
-    auto known = std::ranges::find_if(modules, [&](const auto& other) { return other.first == *source; });
+    auto known =
+        std::ranges::find_if(modules, [&](const auto& other) { return other.first == *source; });
     if (known == modules.end()) known = modules.insert(known, {*source, {}});
     known->second.push_back(op);
   }
@@ -186,7 +200,8 @@ void CompiledProgram::write(BundleWriter& writer) const {
     const auto& [source, ops] = modules[at];
     writer.add_module(at + 1, source.module->library().image());
     list.number(source.signatures ? 2 * source.signatures->size() : 0);
-    for (const auto& [name, text] : source.signatures.value_or(std::map<std::string, std::string>())) {
+    for (const auto& [name, text] :
+         source.signatures.value_or(std::map<std::string, std::string>())) {
       list.string(name);
       list.string(text);
     }
@@ -207,11 +222,11 @@ std::string CompiledProgram::explain() const {
   std::string arena = "an arena that the first run will size";
   if (const std::scoped_lock lock(mutex_); !recent_.empty()) {
     const MemoryPlan memory = plan_memory(graph_, recent_.front().extents);
-    arena = concat("an arena of ", memory.arena_bytes, " bytes (", memory.peak_bytes, " live at most)",
-                   only_executor_ ? "" : " at the last shapes");
+    arena = concat("an arena of ", memory.arena_bytes, " bytes (", memory.peak_bytes,
+                   " live at most)", only_executor_ ? "" : " at the last shapes");
   }
-  return concat("compiled graph ", in_quotes(graph_.name), ": ", graph_.nodes.size(), " steps, ", fused,
-                " fused, ", arena, "\n", steps);
+  return concat("compiled graph ", in_quotes(graph_.name), ": ", graph_.nodes.size(), " steps, ",
+                fused, " fused, ", arena, "\n", steps);
 }
 
 }  // namespace opbridge

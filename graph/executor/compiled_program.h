@@ -31,6 +31,9 @@ class CompiledProgram final : public Program {
   CompiledProgram(Imported imported, const Framework& framework, const PassWatcher& watch = {});
   CompiledProgram(const Bundle& bundle, const Framework& framework);
 
+  /// The graph in a bundle, without its constants' data. No code is loaded.
+  [[nodiscard]] static Graph outline(const Bundle& bundle);
+
   [[nodiscard]] const Interface& interface() const override { return interface_; }
   [[nodiscard]] std::shared_ptr<const Executor> executor_for(
       std::span<const DLTensor> arguments) const override;

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
+#include "graph/executor/compiled_program.h"
 #include "graph/executor/tvm_program.h"
 #include "graph/format/blob.h"
 #include "graph/format/tvm_type.h"
@@ -89,12 +90,58 @@ void add_module(const Source& source, const std::filesystem::path& path, bool li
   }
 }
 
+Json value_json(const std::string& name, const Value& value) {
+  Json shape = Json::array();
+  for (const Size& extent : value.shape) {
+    shape.push_back(extent.constant() ? Json(*extent.constant()) : Json(concat(extent)));
+  }
+  return {{"name", name}, {"shape", shape}, {"dtype", name_of(value.dtype)}};
+}
+
+/// As it was imported, with a node for each argument and constant.
+void add_compiled_graph(const Graph& graph, bool list_nodes, Json& out) {
+  Json nodes = Json::array();
+  Json values = Json::array();
+  std::vector<std::size_t> positions(graph.values.size());
+  const auto add = [&](const std::string& name, const std::string& function,
+                       const std::vector<ValueId>& operands, const std::vector<ValueId>& results) {
+    Json inputs = Json::array();
+    for (const ValueId id : operands) inputs.push_back(positions[graph.values[id].base]);
+    for (const ValueId id : results) {
+      positions[id] = values.size();
+      values.emplace_back(value_json(name, graph.values[id]))["node"] = nodes.size();
+    }
+    nodes.push_back({{"name", name}, {"function", function}, {"inputs", inputs}});
+  };
+  out["inputs"] = out["outputs"] = Json::array();
+  for (const auto& [name, id] : graph.arguments) {
+    if (nodes.size() < graph.input_count)
+      out["inputs"].push_back(value_json(name, graph.values[id]));
+    add(name, "", {}, {id});
+  }
+  for (ValueId id = 0; id < graph.values.size(); ++id) {
+    if (graph.values[id].constant) add("constant", "", {}, {id});
+  }
+  for (const Node& node : graph.nodes) {
+    add(node.name, std::get<Call>(node.work).op, node.operands, node.results);
+  }
+  Json heads = Json::array();
+  for (const ValueId id : graph.outputs) {
+    const std::size_t head = heads.emplace_back(positions[graph.values[id].base]);
+    out["outputs"].push_back(value_json(values[head]["name"], graph.values[id]));
+  }
+  out.update({{"nodes", nodes.size()}, {"kernel_nodes", graph.nodes.size()}});
+  if (list_nodes) out.update({{"node_list", nodes}, {"values", values}, {"heads", heads}});
+}
+
 void add_bundle(const Bundle& bundle, bool list_nodes, Json& out) {
   out["format_version"] = kBundleVersion;
   out["graph_kind"] = bundle.kind();
   for (const auto& [name, section] : bundle.sections()) out["sections"][name] = section.size();
   if (bundle.kind() == TvmProgram::kKind) {
     add_graph(TvmProgram::Text::read(bundle), bundle.name(), list_nodes, out);
+  } else if (bundle.kind() == CompiledProgram::kKind) {
+    add_compiled_graph(CompiledProgram::outline(bundle), list_nodes, out);
   }
   if (bundle.sections().contains(kWeightsSection))
     add_tensors(read_params(bundle.section(kWeightsSection)), out);

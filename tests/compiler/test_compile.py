@@ -146,7 +146,7 @@ def test_shapes_that_vary():
     half, batch = Dim("half", max=500), Dim("batch")
     shapes = {"x": {0: batch, 1: 2 * half}, "y": {0: Dim("other"), 1: half}}
     net = opbridge.compile(function, (torch.randn(3, 8), torch.randn(5, 4)), shapes)
-    for rows, others, width in [(3, 5, 4), (1, 1, 2), (40, 2, 333), (0, 3, 17)]:
+    for rows, others, width in [(3, 5, 4), (1, 1, 2), (40, 2, 333), (2, 0, 17)]:
         x, y = torch.randn(rows, 2 * width), torch.randn(others, width)
         torch.testing.assert_close(net(x, y), function(x, y))
     with pytest.raises(RuntimeError, match=r"input 'x' has shape \[3, 9\].*must be \[3, 8\]"):

@@ -10,7 +10,7 @@ from support.compiler import arena, compile_traced, explain, steps, trace
 
 
 def compiled(function, *inputs):
-    net = compile_traced(trace(torch.func.functionalize(function), *inputs))
+    net = compile_traced(trace(torch.func.functionalize(trace(function, *inputs)), *inputs))
     torch.testing.assert_close(net(*inputs), function(*inputs), rtol=1e-4, atol=1e-4)
     return net
 
@@ -36,7 +36,10 @@ STRUCTURES = {
     "a fill": (lambda x, w: torch.where(x > 0, x, torch.full_like(x, 3)), ["elementwise"]),
     "a small operand": (lambda x, w: x * w.exp(), ["elementwise", "broadcast"]),
     "a small matmul": (lambda x, w: F.linear(x[:2], x, w[:37]).tanh(), ["matmul"]),
-    "an opaque op": (lambda x, w: x.exp().cumsum(0) + 1, ["elementwise", "aten::cumsum", "elementwise"]),
+    "an opaque op": (
+        lambda x, w: x.exp().cumsum(0) + 1,
+        ["elementwise", "aten::cumsum", "elementwise"],
+    ),
     "its own transpose": (lambda x, w: (y := x[:, :37].exp()) + y.t(), ["broadcast"] * 2),
 }
 

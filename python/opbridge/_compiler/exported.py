@@ -4,25 +4,20 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor, fx, nn
-from torch._guards import detect_fake_mode
-from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils import _pytree as pytree
 
 from opbridge._compiled import CompiledModule, compiled_module, share_state
-from opbridge._compiler.decompositions import decompositions
 from opbridge._compiler.importer import Importer
 from opbridge._compiler.roles import Roles
-from opbridge._compiler.sizes import SYMBOLIC, InexpressibleError, expression, find_sources
+from opbridge._compiler.sizes import SYMBOLIC, InexpressibleError
 from opbridge._compiler.split import split
 from opbridge._compiler.split_module import SplitModule
+from opbridge._compiler.tracing import Traced
 from opbridge._convention import Convention, describe_argument, describe_result, has_own_types
 from opbridge._graph import GraphModule
 
-aten = torch.ops.aten
 _CAPTURED = "_opbridge_captured"
 
 
@@ -32,17 +27,6 @@ class _Function(nn.Module):
         # Built-in functions and ops have no signature to read.
         has_signature = inspect.isfunction(function) or inspect.ismethod(function)
         self.forward = function if has_signature else lambda *inputs: function(*inputs)
-
-
-def _export(model: nn.Module, arguments: inspect.BoundArguments, shapes: Any) -> ExportedProgram:
-    # Copies are dense, and tracing cannot take two of them for one tensor.
-    given = (arguments.args, arguments.kwargs)
-    args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), given)
-    table = torch.export.default_decompositions()
-    composites = {op: table[op] for op in table.keys() if op._can_decompose()}  # noqa: SIM118
-    with torch.no_grad():
-        program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)
-        return program.run_decompositions(composites | decompositions())
 
 
 def _named_arguments(arguments: inspect.BoundArguments) -> Iterator[tuple[str, Any]]:
@@ -57,8 +41,9 @@ def _named_arguments(arguments: inspect.BoundArguments) -> Iterator[tuple[str, A
 class _Lowering:
     """The exported graph, made to take inputs and weights and to return only what is computed."""
 
-    def __init__(self, program: ExportedProgram, model: nn.Module, name: str, freeze: bool) -> None:
-        self._program, self._model, self._name = program, model, name
+    def __init__(self, traced: Traced, model: nn.Module, name: str, freeze: bool) -> None:
+        program = traced.program
+        self._traced, self._program, self._model, self._name = traced, program, model, name
         self._graph: fx.Graph = program.graph
         self._weights: dict[str, fx.Node] = {}
         self._constants: dict[fx.Node, Any] = {}
@@ -71,14 +56,16 @@ class _Lowering:
         for node, spec in zip(placeholders, signature.input_specs, strict=True):
             target = str(spec.target)
             is_weight = spec.kind in (InputKind.PARAMETER, InputKind.BUFFER)
+            is_live = target in self._written or not (freeze or target in traced.literals)
             if spec.kind is InputKind.USER_INPUT:
                 self._user_inputs.append(node)
-            elif (is_weight and not freeze) or target in self._written:
+            elif is_weight and is_live:
                 self._weights[target] = node
-            elif spec.kind is InputKind.CONSTANT_TENSOR and not (freeze or _is_literal(node)):
+            elif spec.kind is InputKind.CONSTANT_TENSOR and is_live:
                 # A plain attribute, or a tensor in a closure, can be written as a weight can.
-                name = f"{_CAPTURED}.{len(self._weights)}"
-                self._weights[name], self._state[name] = node, self._state[target]
+                own = f"{_CAPTURED}.{len(self._weights)}"
+                self._weights[own], self._state[own] = node, self._state[target]
+                self._written = [own if each == target else each for each in self._written]
             else:
                 self._constants[node] = self._state.get(target, torch.empty(0))
         self._inputs = [node for node in self._user_inputs if _is_variable(node)]
@@ -112,7 +99,6 @@ class _Lowering:
         )
 
     def lower(self, convention: Convention) -> nn.Module:
-        assertions = self._take_assertions()
         self._graph.eliminate_dead_code()
         roles = Roles(self._graph)
         outputs: Any = self._graph.output_node().args[0]
@@ -126,7 +112,7 @@ class _Lowering:
         inputs = dict(zip(self._inputs, convention.input_names(), strict=True))
         checked = {node: name for node, name in inputs.items() if roles.is_expressible(node)}
         importer.add_inputs(checked)
-        for condition, text in self._assumptions(assertions, roles, inputs):
+        for condition, text in self._traced.assumptions(inputs):
             try:
                 importer.add_check(condition, text)
             except InexpressibleError as reason:
@@ -165,7 +151,9 @@ class _Lowering:
         """The module passes its inputs, then its weights, then the constants."""
         order = [*self._inputs, *self._weights.values(), *self._constants]
         placeholders = self._graph.find_nodes(op="placeholder")
-        constants = [x.clone() if isinstance(x, Tensor) else x for x in self._constants.values()]
+        constants = [
+            x.detach().clone() if isinstance(x, Tensor) else x for x in self._constants.values()
+        ]
         return SplitModule(
             self._name,
             convention,
@@ -182,49 +170,6 @@ class _Lowering:
             constants=constants,
             obstacles=[f"{node.name}: {reason}" for node, reason in obstacles.items()],
         )
-
-    def _take_assertions(self) -> list[Any]:
-        """Removes the assertions about types and about sizes, and returns the second kind."""
-        known = find_sources(self._inputs).keys()
-        conditions = []
-        for node in self._graph.find_nodes(
-            op="call_function", target=aten._assert_tensor_metadata.default
-        ):
-            self._graph.erase_node(node)
-        for node in self._graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
-            subject: Any = node.args[0]
-            condition = expression(subject.meta["val"] if isinstance(subject, fx.Node) else subject)
-            if condition.free_symbols <= known:
-                conditions.append(condition)
-                self._graph.erase_node(node)
-        return conditions
-
-    def _assumptions(
-        self, conditions: list[Any], roles: Roles, names: Mapping[fx.Node, str]
-    ) -> Iterator[tuple[Any, str]]:
-        mode = detect_fake_mode([node.meta.get("val") for node in self._inputs])
-        if mode is not None and mode.shape_env is not None:
-            conditions += [mode.shape_env.replace(guard.expr) for guard in mode.shape_env.guards]
-        for size, bounds in self._program.range_constraints.items():
-            # As in torch.export, the 2 that tracing assumes of every size is not enforced.
-            conditions += [sympy.Ge(size, bounds.lower)] if bounds.lower > 2 else []
-            conditions += [sympy.Le(size, bounds.upper)] if bounds.upper.is_Integer else []
-        readable = {
-            symbol: sympy.Symbol(f"{names[source.node]}.shape[{source.reading[1]}]")
-            for symbol, source in roles.sources.items()
-            if source.reading[:1] == ("size",) and (source.scale, source.shift) == (1, 0)
-        }
-        for condition in dict.fromkeys(conditions):
-            if condition is not sympy.true and condition.free_symbols <= roles.sources.keys():
-                text = str(condition)
-                for symbol in sorted(condition.free_symbols, key=lambda s: -len(s.name)):
-                    text = text.replace(symbol.name, str(readable.get(symbol, symbol)))
-                yield condition, text
-
-
-def _is_literal(placeholder: fx.Node) -> bool:
-    """Whether it stands for a ``torch.tensor(...)`` in the model's code."""
-    return all(user.target is aten.lift_fresh_copy.default for user in placeholder.users)
 
 
 def _is_variable(placeholder: fx.Node) -> bool:
@@ -246,5 +191,5 @@ def compile_exported(
     else:
         is_single = not isinstance(example_inputs, list | tuple)
         arguments = signature.bind(*([example_inputs] if is_single else example_inputs))
-    lowering = _Lowering(_export(module, arguments, dynamic_shapes), module, name, freeze)
+    lowering = _Lowering(Traced(module, arguments, dynamic_shapes), module, name, freeze)
     return lowering.lower(lowering.convention(arguments))
