@@ -1,9 +1,12 @@
 """A training step of the demo's transformer: time and peak memory."""
 
+import gc
 import itertools
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,10 +15,19 @@ from harness import compare, pin_allocator, print_machine, print_table
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from llama import OPBRIDGE, PYTORCH, trainer
 
+Step = Callable[[], float]
 
-def peak_megabytes(step: Callable[[], float]) -> float:
-    """The most that PyTorch's allocator held during one step, beyond what it held before."""
+
+def peak_megabytes(make: Callable[[], Step]) -> float:
+    """The most that PyTorch's allocator held at once, from a new model's making to its second step.
+
+    So the weights count, and so does any memory that a compiler keeps between steps.
+    """
+    torch.compiler.reset()
+    gc.collect()
     with torch.profiler.profile(profile_memory=True) as profile:
+        step = make()
+        step()
         step()
     assert profile.profiler is not None
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
@@ -23,21 +35,29 @@ def peak_megabytes(step: Callable[[], float]) -> float:
     return max(itertools.accumulate(changes)) / 1e6
 
 
+def compiled(backend: str) -> Any:
+    return partial(torch.compile, backend=backend)
+
+
 def main() -> None:
     pin_allocator()
     print_machine()
-    steps = {"eager": trainer(PYTORCH), "opbridge's ops": trainer(OPBRIDGE)}
+    makers: dict[str, Callable[[], Step]] = {
+        "eager": partial(trainer, PYTORCH),
+        "opbridge's ops": partial(trainer, OPBRIDGE),
+        "Inductor": partial(trainer, PYTORCH, compiled("inductor")),
+        "opbridge's backend": partial(trainer, PYTORCH, compiled("opbridge")),
+    }
+    peaks = {name: peak_megabytes(make) for name, make in makers.items()}
+    steps = {name: make() for name, make in makers.items()}
     curves = {name: torch.tensor([step() for _ in range(10)]) for name, step in steps.items()}
     for curve in curves.values():
         torch.testing.assert_close(curve, curves["eager"], atol=1e-3, rtol=0)
-    times = compare(steps, rounds=21)
+    times = compare(steps, rounds=15)
     print_table(
         "The demo's training step",
         ["Model", "Time (ms)", "Speed-up", "Peak memory (MB)"],
-        (
-            [name, times[name] * 1e3, times["eager"] / times[name], peak_megabytes(step)]
-            for name, step in steps.items()
-        ),
+        ([name, times[name] * 1e3, times["eager"] / times[name], peaks[name]] for name in steps),
     )
 
 

@@ -94,7 +94,8 @@ std::size_t peak_of(std::span<const Lifetime> buffers, std::size_t steps) {
 }  // namespace
 
 Packing pack_arena(std::span<const Lifetime> buffers) {
-  constexpr int kMostAttempts = 8;
+  // Few buffers are quick to pack, and one badly placed among them wastes more.
+  const int most_attempts = buffers.size() < 500 ? 32 : 4;
   std::size_t steps = 1;
   for (const Lifetime& buffer : buffers) steps = std::max(steps, buffer.last + 1);
   const std::size_t peak = peak_of(buffers, steps);
@@ -103,10 +104,11 @@ Packing pack_arena(std::span<const Lifetime> buffers) {
   // The largest first is nearly always good. If not, those that stuck out go first the next time.
   std::vector<std::size_t> order(buffers.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater<>(), [&](std::size_t at) { return buffers[at].bytes; });
+  std::ranges::stable_sort(order, std::greater<>(),
+                           [&](std::size_t at) { return buffers[at].bytes; });
   Packing last = pack_in_order(buffers, order, steps);
   Packing best = last;
-  for (int attempt = 1; attempt < kMostAttempts && best.bytes > good_enough; ++attempt) {
+  for (int attempt = 1; attempt < most_attempts && best.bytes > good_enough; ++attempt) {
     std::ranges::stable_partition(
         order, [&](std::size_t at) { return last.offsets[at] + buffers[at].bytes > good_enough; });
     last = pack_in_order(buffers, order, steps);

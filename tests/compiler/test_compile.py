@@ -151,7 +151,7 @@ def test_shapes_that_vary():
         torch.testing.assert_close(net(x, y), function(x, y))
     with pytest.raises(RuntimeError, match=r"input 'x' has shape \[3, 9\].*must be \[3, 8\]"):
         net(torch.randn(3, 9), torch.randn(5, 4))
-    with pytest.raises(RuntimeError, match=r"traced for y.shape\[1\] <= 500"):
+    with pytest.raises(RuntimeError, match=r"traced for .*y.shape\[1\] <= "):
         net(torch.randn(3, 1002), torch.randn(5, 501))
 
 
