@@ -1,7 +1,17 @@
 import os
 
 import pytest
+
+# Tests run side by side, so no idle thread may spin and no compiler may start a pool. Inductor's
+# probes of the processor would take longer than all that it compiles here.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
 import torch
+
+import opbridge
+from support import ROOT
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -9,6 +19,13 @@ def _private_caches(tmp_path_factory):
     """Tests neither read nor fill the user's caches."""
     os.environ["OPBRIDGE_CACHE_DIR"] = str(tmp_path_factory.mktemp("opbridge-cache"))
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor-cache"))
+
+
+@pytest.fixture(scope="session")
+def interfaces():
+    return opbridge.load_source(
+        ROOT / "tests/bridge/modules/interfaces.cpp", namespace="interfaces", flags=["-O1"]
+    )
 
 
 @pytest.fixture(autouse=True)

@@ -6,11 +6,14 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <span>
+
 namespace opbridge {
 namespace {
 
 struct Argument {
   c10::TypeKind kind;
+  bool optional;
   /// Interned, as the keywords in a call are.
   pybind11::object name;
   std::optional<c10::IValue> fallback;
@@ -30,11 +33,29 @@ struct Entry {
   Target* target;
 };
 
+bool push_tensors(PyObject* value, torch::jit::Stack& stack) {
+  if (!PyList_CheckExact(value) && !PyTuple_CheckExact(value)) return false;
+  c10::List<at::Tensor> tensors;
+  tensors.reserve(PySequence_Fast_GET_SIZE(value));
+  for (PyObject* item : std::span(PySequence_Fast_ITEMS(value), PySequence_Fast_GET_SIZE(value))) {
+    if (!THPVariable_CheckExact(item)) return false;
+    tensors.push_back(THPVariable_Unpack(item));
+  }
+  return stack.emplace_back(std::move(tensors)), true;
+}
+
 /// False for anything that needs PyTorch's own parser: subclasses, symbols and mistakes.
-bool push(c10::TypeKind kind, PyObject* value, torch::jit::Stack& stack) {
-  if (kind == c10::TypeKind::TensorType || kind == c10::TypeKind::OptionalType) {
-    if (THPVariable_CheckExact(value)) return stack.emplace_back(THPVariable_Unpack(value)), true;
-    return value == Py_None && kind == c10::TypeKind::OptionalType && (stack.emplace_back(), true);
+bool push(const Argument& argument, PyObject* value, torch::jit::Stack& stack) {
+  const c10::TypeKind kind = argument.kind;
+  if (value == Py_None) return argument.optional && (stack.emplace_back(), true);
+  if (kind == c10::TypeKind::TensorType) {
+    return THPVariable_CheckExact(value) && (stack.emplace_back(THPVariable_Unpack(value)), true);
+  }
+  if (kind == c10::TypeKind::ListType) return push_tensors(value, stack);
+  if (kind == c10::TypeKind::StringType) {
+    if (!PyUnicode_CheckExact(value) || !PyUnicode_IS_COMPACT_ASCII(value)) return false;
+    return stack.emplace_back(std::string(pybind11::reinterpret_borrow<pybind11::str>(value))),
+           true;
   }
   if (kind == c10::TypeKind::BoolType) {
     return PyBool_Check(value) && (stack.emplace_back(value == Py_True), true);
@@ -63,7 +84,7 @@ bool parse(const Target& target, PyObject* const* values, std::size_t positional
     }
     if (value == nullptr && argument.fallback) {
       stack.push_back(*argument.fallback);
-    } else if (value == nullptr || !push(argument.kind, value, stack)) {
+    } else if (value == nullptr || !push(argument, value, stack)) {
       return false;
     }
   }
@@ -111,7 +132,9 @@ PyObject* create(PyTypeObject* type, PyObject* arguments, PyObject* /*keywords*/
   auto target = std::make_unique<Target>(
       Target{c10::Dispatcher::singleton().findSchemaOrThrow(name, ""), {}});
   for (const c10::Argument& argument : target->handle.schema().arguments()) {
-    target->arguments.push_back({argument.type()->kind(),
+    const auto optional = argument.type()->cast<c10::OptionalType>();
+    target->arguments.push_back({(optional ? optional->getElementType() : argument.type())->kind(),
+                                 optional != nullptr,
                                  pybind11::reinterpret_steal<pybind11::object>(
                                      PyUnicode_InternFromString(argument.name().c_str())),
                                  argument.default_value()});

@@ -17,15 +17,16 @@ std::optional<c10::ScalarType> shared_type(const Invocation& call, std::size_t v
                                            c10::ScalarType lower) {
   std::optional<c10::ScalarType> widest;
   bool written = false;
-  for (std::size_t index = 0; index < call.inputs().size(); ++index) {
+  bool all_floating = true;
+  for_each_tensor(call.inputs(), [&](std::size_t index, const at::Tensor& tensor) {
     const Parameter& parameter = call.signature().parameters[index];
-    const at::Tensor* tensor = tensor_in(call.inputs()[index]);
-    if (tensor == nullptr || parameter.dtype || parameter.variable != variable) continue;
-    const c10::ScalarType type = tensor->scalar_type();
-    if (!is_narrowable(type) && type != c10::kDouble) return std::nullopt;
-    widest = c10::promoteTypes(widest.value_or(type), type);
+    if (parameter.dtype || parameter.variable != variable) return;
+    const c10::ScalarType type = tensor.scalar_type();
+    all_floating &= is_narrowable(type) || type == c10::kDouble;
+    if (all_floating) widest = c10::promoteTypes(widest.value_or(type), type);
     written |= parameter.mut;
-  }
+  });
+  if (!all_floating) return std::nullopt;
   const Autocast policy = call.signature().autocast;
   if (written || widest == c10::kDouble || policy == Autocast::kPromote) return widest;
   return policy == Autocast::kLower ? lower : c10::kFloat;
@@ -46,13 +47,14 @@ void run_autocast(const Invocation& call) {
   std::vector<c10::IValue> cast(call.inputs().begin(), call.inputs().end());
   for (std::size_t index = 0; index < cast.size(); ++index) {
     const Parameter& parameter = call.signature().parameters[index];
-    const at::Tensor* tensor = tensor_in(call.inputs()[index]);
-    if (tensor == nullptr || parameter.mut || !is_narrowable(tensor->scalar_type())) continue;
-    if (!tensor->is_cpu() && !tensor->is_cuda()) continue;
-    const c10::DeviceType device = tensor->device().type();
-    if (const auto type = target_type(call, parameter, at::autocast::get_autocast_dtype(device))) {
-      cast[index] = at::autocast::cached_cast(*type, *tensor, device);
-    }
+    if (parameter.mut) continue;
+    cast[index] = map_tensors(cast[index], [&](const at::Tensor& tensor) {
+      if (!is_narrowable(tensor.scalar_type()) || (!tensor.is_cpu() && !tensor.is_cuda()))
+        return tensor;
+      const c10::DeviceType device = tensor.device().type();
+      const auto type = target_type(call, parameter, at::autocast::get_autocast_dtype(device));
+      return type ? at::autocast::cached_cast(*type, tensor, device) : tensor;
+    });
   }
   std::move(cast.begin(), cast.end(), call.inputs().begin());
   call.handle.callBoxed(call.stack);

@@ -25,23 +25,21 @@ bool writes_a_differentiable(const Signature& signature) {
 bool needs_history(const Invocation& call) {
   const bool grad_mode = at::GradMode::is_enabled();
   bool needed = false;
-  for (std::size_t index = 0; index < call.inputs().size(); ++index) {
+  for_each_tensor(call.inputs(), [&](std::size_t index, const at::Tensor& tensor) {
+    if (tensor.unsafeGetTensorImpl()->autograd_meta() == nullptr) return;
     const Parameter& parameter = call.signature().parameters[index];
-    const at::Tensor* tensor = tensor_in(call.inputs()[index]);
-    if (tensor == nullptr || tensor->unsafeGetTensorImpl()->autograd_meta() == nullptr) continue;
-    const bool wants_gradient = grad_mode && tensor->requires_grad();
+    const bool wants_gradient = grad_mode && tensor.requires_grad();
     if (parameter.mut && wants_gradient) {
       refuse(call.definition.name, ": '", parameter.name, "' requires grad, and is written in ",
              "place. Call the op under torch.no_grad(), or pass a detached tensor.");
     }
-    if (!parameter.mut && (parameter.nograd || !writes_a_differentiable(call.signature())))
-      continue;
-    if (tensor->_fw_grad(/*level=*/0).defined()) {
+    if (!parameter.mut && (parameter.nograd || !writes_a_differentiable(call.signature()))) return;
+    if (tensor._fw_grad(/*level=*/0).defined()) {
       refuse(call.definition.name, ": forward-mode differentiation is needed for '", parameter.name,
              "', but signatures declare only backwards. Use reverse mode, such as jacrev.");
     }
     needed |= wants_gradient;
-  }
+  });
   return needed;
 }
 
@@ -54,18 +52,18 @@ void run_below_autograd(const Invocation& call, const c10::OperatorHandle& handl
 class WrittenInputs {
  public:
   explicit WrittenInputs(const Invocation& call) : definition_(call.definition) {
-    for (std::size_t index = 0; index < call.inputs().size(); ++index) {
+    if (!call.signature().has_mut) return;
+    for_each_tensor(call.inputs(), [&](std::size_t index, const at::Tensor& tensor) {
       const Parameter& parameter = call.signature().parameters[index];
-      const at::Tensor* tensor = tensor_in(call.inputs()[index]);
-      if (tensor == nullptr || parameter.nograd) continue;
+      if (parameter.nograd) return;
       if (!parameter.mut) {
-        sources_.push_back(*tensor);
-      } else if (tensor->is_floating_point() || tensor->is_complex()) {
-        auto* view = torch::autograd::impl::get_view_autograd_meta(*tensor);
+        sources_.push_back(tensor);
+      } else if (tensor.is_floating_point() || tensor.is_complex()) {
+        auto* view = torch::autograd::impl::get_view_autograd_meta(tensor);
         if (view != nullptr && view->has_bw_view()) torch::autograd::handle_view_on_rebase(view);
-        written_.emplace_back(&parameter, *tensor);
+        written_.emplace_back(&parameter, tensor);
       }
-    }
+    });
   }
 
   void attach() const {
@@ -84,13 +82,7 @@ class WrittenInputs {
 };
 
 void record(const Invocation& call) {
-  torch::autograd::edge_list edges(call.inputs().size());
-  for (std::size_t index = 0; index < edges.size(); ++index) {
-    const at::Tensor* tensor = tensor_in(call.inputs()[index]);
-    if (tensor == nullptr || call.signature().parameters[index].nograd) continue;
-    edges[index] = torch::autograd::impl::gradient_edge(*tensor);
-  }
-  const auto node = make_node<BackwardNode>(call, std::move(edges));
+  const auto node = make_node<BackwardNode>(call);
   const WrittenInputs written(call);
 
   const std::span<const Parameter> outputs = call.outputs();

@@ -12,34 +12,42 @@ class BatchedCall {
  public:
   // Binding the tensors as the caller sees them keeps the batch axis from passing for another.
   BatchedCall(const Invocation& call, std::int64_t level)
-      : call_(call), parameters_(call.signature().parameters), bound_(call) {
-    for (const c10::IValue& input : call.inputs()) {
-      const at::Tensor* tensor = tensor_in(input);
-      const bool batched = tensor != nullptr && at::functorch::isBatchedAtLevel(*tensor, level);
-      batched_.push_back(batched);
-      inputs_.push_back(input);
-      if (!batched) continue;
-      const auto [value, axis] = at::functorch::unwrapTensorAtLevel(*tensor, level);
-      inputs_.back() = value.movedim(axis.value_or(0), 0);
-      size_ = value.sym_size(axis.value_or(0));
-    }
+      : call_(call), parameters_(call.signature().parameters), bound_(call), level_(level) {
+    for_each_tensor(call.inputs(), [&](std::size_t /*index*/, const at::Tensor& tensor) {
+      if (is_batched(tensor)) size_ = unwrap(tensor).sym_size(0);
+    });
   }
 
   /// The returned outputs, with the batch axis first.
   [[nodiscard]] torch::jit::Stack run() const {
+    if (!call_.signature().dynamic_variables.empty()) {
+      refuse(call_.definition.name,
+             ": under vmap, its dyn extents could differ between the items. ",
+             "Call it in a loop.");
+    }
     bool one_call = call_.signature().rowwise && has_kernel_for_one_more_axis();
-    for (std::size_t index = 0; index < inputs_.size(); ++index) {
-      if (batched_[index] && !parameters_[index].leading) one_call = false;
-      if (batched_[index] || !parameters_[index].mut || inputs_[index].isNone()) continue;
+    for_each_tensor(call_.inputs(), [&](std::size_t index, const at::Tensor& tensor) {
+      if (is_batched(tensor) && !parameters_[index].leading) one_call = false;
+      if (is_batched(tensor) || !parameters_[index].mut) return;
       refuse(call_.definition.name, ": under vmap, '", parameters_[index].name, "' is written in ",
              "place but is not batched, while another input is. Batch it too.");
-    }
+    });
     if (one_call) return run_as_rows();
     const std::int64_t count = size_.guard_int(__FILE__, __LINE__);
     return count == 0 ? empty_results() : run_in_loop(count);
   }
 
  private:
+  [[nodiscard]] bool is_batched(const at::Tensor& tensor) const {
+    return at::functorch::isBatchedAtLevel(tensor, level_);
+  }
+
+  /// With the batch axis first.
+  [[nodiscard]] at::Tensor unwrap(const at::Tensor& batched) const {
+    const auto [value, axis] = at::functorch::unwrapTensorAtLevel(batched, level_);
+    return value.movedim(axis.value_or(0), 0);
+  }
+
   [[nodiscard]] bool has_kernel_for_one_more_axis() const {
     VariantKey key = bound_.variant_key();
     ++key.leading_rank;
@@ -47,14 +55,14 @@ class BatchedCall {
   }
 
   [[nodiscard]] torch::jit::Stack run_as_rows() const {
-    torch::jit::Stack stack = inputs_;
+    torch::jit::Stack stack(call_.inputs().begin(), call_.inputs().end());
     for (std::size_t index = 0; index < stack.size(); ++index) {
       if (tensor_in(stack[index]) == nullptr || !parameters_[index].leading) continue;
-      at::Tensor rows = stack[index].toTensor();
-      if (!batched_[index]) rows = rows.unsqueeze(0);
+      const at::Tensor& given = stack[index].toTensor();
+      at::Tensor rows = is_batched(given) ? unwrap(given) : given.unsqueeze(0);
       const std::size_t rank = 1 + bound_->leading().size() + parameters_[index].extents.size();
       while (rows.sym_sizes().size() < rank) rows = rows.unsqueeze(1);
-      if (!batched_[index]) {
+      if (!is_batched(given)) {
         std::vector<c10::SymInt> shape = rows.sym_sizes().vec();
         shape[0] = size_;
         rows = rows.expand_symint(shape);
@@ -68,9 +76,11 @@ class BatchedCall {
   [[nodiscard]] torch::jit::Stack run_in_loop(std::int64_t count) const {
     std::vector<std::vector<at::Tensor>> pieces(call_.handle.schema().returns().size());
     for (std::int64_t item = 0; item < count; ++item) {
-      torch::jit::Stack stack = inputs_;
-      for (std::size_t index = 0; index < stack.size(); ++index) {
-        if (batched_[index]) stack[index] = stack[index].toTensor().select(0, item);
+      torch::jit::Stack stack;
+      for (const c10::IValue& input : call_.inputs()) {
+        stack.push_back(map_tensors(input, [&](const at::Tensor& tensor) {
+          return is_batched(tensor) ? unwrap(tensor).select(0, item) : tensor;
+        }));
       }
       call_.handle.callBoxed(stack);
       for (std::size_t index = 0; index < stack.size(); ++index) {
@@ -100,9 +110,7 @@ class BatchedCall {
   const Invocation& call_;
   const std::vector<Parameter>& parameters_;
   BoundCall<SymbolicSizes> bound_;
-  /// Unwrapped, with the batch axis first.
-  torch::jit::Stack inputs_;
-  std::vector<bool> batched_;
+  std::int64_t level_;
   c10::SymInt size_;
 };
 
@@ -113,10 +121,11 @@ void run_batched(const Invocation& call) {
   const auto layer = at::functorch::maybeCurrentDynamicLayer();
   if (!layer) refuse(call.definition.name, ": an input has escaped from the vmap that batched it.");
   const std::int64_t level = layer->layerId();
-  const auto is_batched = [level](const c10::IValue& input) {
-    return tensor_in(input) != nullptr && at::functorch::isBatchedAtLevel(input.toTensor(), level);
-  };
-  if (std::none_of(call.inputs().begin(), call.inputs().end(), is_batched)) {
+  bool any_batched = false;
+  for_each_tensor(call.inputs(), [&](std::size_t /*index*/, const at::Tensor& tensor) {
+    any_batched |= at::functorch::isBatchedAtLevel(tensor, level);
+  });
+  if (!any_batched) {
     call.handle.callBoxed(call.stack);
     return;
   }

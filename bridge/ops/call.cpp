@@ -1,78 +1,46 @@
-// The CPU and CUDA kernel of every op: presents PyTorch's tensors as the signature promises.
-#include <ATen/EmptyTensor.h>
+// The CPU and CUDA kernel of every op: allocates the outputs, packs the arguments and calls.
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <c10/core/DeviceGuard.h>
+
+#include <bitset>
+#include <forward_list>
 
 #include "bridge/host/torch_host.h"
-#include "bridge/ops/bound_call.h"
-#include "kernels/base/layout.h"
-#include "kernels/loader/tvm_abi.h"
+#include "bridge/ops/audit.h"
+#include "bridge/ops/slot.h"
 
 namespace opbridge {
 namespace {
 
-using Shape = BoundCall<ConcreteSizes>::Shape;
-
-at::Tensor allocate(c10::IntArrayRef shape, c10::ScalarType dtype, c10::Device device) {
-  if (device.is_cpu()) return at::detail::empty_cpu(shape, dtype);
-  const c10::DeviceGuard guard(device);
-  return at::detail::empty_generic(shape, c10::GetAllocator(c10::kCUDA),
-                                   c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype,
-                                   std::nullopt);
-}
-
-Layout layout_of(const at::Tensor& tensor) {
-  return {tensor.const_data_ptr(), tensor.element_size(), tensor.sizes(), tensor.strides()};
-}
-
-/// One tensor as the kernel sees it.
-struct Slot {
-  // NOLINTNEXTLINE(*-member-init, *-use-equals-default): a call has no time to clear `view`.
-  Slot() {}
-
-  /// Null for scalars and absent tensors.
-  const at::Tensor* tensor = nullptr;
-  /// Defined if the kernel cannot be given `tensor` itself.
-  at::Tensor copy;
-  Shape sizes;
-  Shape strides;
-  DLTensor view;
-};
-
-class Call {
+class Call final : private OutputAllocator {
  public:
   explicit Call(const Invocation& call)
       : call_(call),
         signature_(call.signature()),
         bound_(call),
         variant_(find_variant()),
-        slots_(signature_.parameters.size()) {}
+        presenter_(signature_, bound_, variant_),
+        outputs_(call.outputs().size()) {}
 
   void run() {
-    const std::span<c10::IValue> inputs = call_.inputs();
-    for (std::size_t index = 0; index < inputs.size(); ++index) {
-      slots_[index].tensor = tensor_in(inputs[index]);
-    }
-    c10::SmallVector<at::Tensor, 4> outputs(call_.outputs().size());
-    for (std::size_t index = 0; index < outputs.size(); ++index) {
-      const Parameter& output = call_.outputs()[index];
-      if (!bound_->exists(output)) continue;
-      outputs[index] = allocate(bound_.shape_of(output), bound_.dtype_of(output), bound_.device());
-      if (output.zeros) {
-        const at::AutoDispatchBelowADInplaceOrView guard;
-        outputs[index].zero_();
-      }
-      slots_[inputs.size() + index].tensor = &outputs[index];
-    }
+    add_inputs();
+    if (signature_.has_mut) find_overlaps(call_.definition.name, slots_);
+    add_outputs();
     if (has_work()) {
-      for (std::size_t index = 0; index < slots_.size(); ++index) present(index);
+      if (Audit::is_on()) audit_ = std::make_unique<Audit>();
+      for (Slot& slot : slots_) present(slot);
       invoke();
+      if (audit_) audit_->finish(call_.definition.name);
       copy_back();
     }
-    call_.finish(outputs);
+    call_.finish(outputs_);
   }
 
  private:
+  struct PackedList {
+    std::vector<const DLTensor*> items;
+    OpbridgeList list;
+  };
+
   [[nodiscard]] const Variant& find_variant() const {
     const Variants& variants = call_.definition.variants;
     const Variant* variant = variants.find(bound_.variant_key());
@@ -85,152 +53,107 @@ class Call {
     refuse(call_.definition.name, ": ", parts...);
   }
 
+  void add_inputs() {
+    const std::span<c10::IValue> inputs = call_.inputs();
+    for (std::size_t index = 0; index < inputs.size(); ++index) {
+      first_slots_[index] = slots_.size();
+      const Parameter& input = signature_.parameters[index];
+      for (const c10::IValue& item : items_of(inputs[index])) {
+        if (const at::Tensor* tensor = tensor_in(item))
+          slots_.emplace_back(input, *tensor, input.mut);
+      }
+    }
+  }
+
+  void add_outputs() {
+    for (std::size_t index = 0; index < outputs_.size(); ++index) {
+      first_slots_[signature_.input_count + index] = slots_.size();
+      const Parameter& output = call_.outputs()[index];
+      if (!bound_->exists(output)) continue;
+      outputs_[index] = allocate(output);
+      slots_.emplace_back(output, outputs_[index], true);
+    }
+    first_slots_[signature_.parameters.size()] = slots_.size();
+  }
+
+  [[nodiscard]] std::span<Slot> slots_of(std::size_t parameter) {
+    return {slots_.data() + first_slots_[parameter], slots_.data() + first_slots_[parameter + 1]};
+  }
+
+  [[nodiscard]] at::Tensor allocate(const Parameter& output) const {
+    const RealCall::Shape strides =
+        output.like ? RealCall::strides_like(call_.inputs()[*output.like].toTensor())
+                    : RealCall::Shape();
+    at::Tensor tensor =
+        allocate_tensor(bound_.shape_of(output), strides, bound_.dtype_of(output), bound_.device());
+    if (output.zeros) {
+      const at::AutoDispatchBelowADInplaceOrView guard;
+      tensor.zero_();
+    }
+    return tensor;
+  }
+
   /// An op that writes nothing by its signature, such as a check, still runs.
   [[nodiscard]] bool has_work() const {
     bool writes = false;
-    for (std::size_t index = 0; index < slots_.size(); ++index) {
-      if (!signature_.is_written(index) || slots_[index].tensor == nullptr) continue;
-      if (slots_[index].tensor->numel() != 0) return true;
-      writes = true;
+    for (const Slot& slot : slots_) {
+      if (slot.written && slot.tensor->numel() != 0) return true;
+      writes |= slot.written;
     }
-    return !writes;
+    return !writes || !signature_.dynamic_variables.empty();
   }
 
-  void present(std::size_t index) {
-    Slot& slot = slots_[index];
-    if (slot.tensor == nullptr) return;
-    const Parameter& parameter = signature_.parameters[index];
-    const bool shares_memory = !signature_.is_output(index) && overlaps_a_mut(index);
-    if (shares_memory || !view(slot, parameter, *slot.tensor, signature_.is_written(index))) {
-      slot.copy = compact_copy(parameter, *slot.tensor);
-      view(slot, parameter, slot.copy, true);
-    }
+  void present(Slot& slot) {
+    presenter_.present(slot);
+    if (audit_) audit_->watch(slot, slot.written && !slot.parameter->mut);
   }
 
-  /// Whether input `index` must be read from a copy. Throws if it is written and that is ambiguous.
-  [[nodiscard]] bool overlaps_a_mut(std::size_t index) const {
-    const Parameter& parameter = signature_.parameters[index];
-    const at::Tensor& tensor = *slots_[index].tensor;
-    if (tensor.numel() == 0) return false;
-    if (parameter.mut && !tensor.is_contiguous() && may_overlap_itself(layout_of(tensor))) {
-      fail("'", parameter.name, "' is written in place, but its elements share memory, as after ",
-           "expand(). Clone it first.");
+  void allocate_output(DLTensor* view, std::span<const std::int64_t> sizes) override {
+    for (std::size_t index = 0; index < outputs_.size(); ++index) {
+      const Parameter& output = call_.outputs()[index];
+      if (!output.is_dynamic()) continue;
+      Slot& slot = slots_of(signature_.input_count + index).front();
+      if (&slot.view != view) continue;
+      if (sized_[index]) refuse("it allocates '", output.name, "' twice");
+      choose_extents(output, sizes);
+      outputs_[index] = allocate(output);
+      slot.copy.reset();
+      present(slot);
+      sized_[index] = true;
+      return;
     }
-    for (std::size_t other = 0; other < signature_.input_count; ++other) {
-      const at::Tensor* written = slots_[other].tensor;
-      if (!signature_.parameters[other].mut || other == index || written == nullptr ||
-          written->numel() == 0 || !may_overlap(layout_of(tensor), layout_of(*written))) {
-        continue;
+    refuse("it allocates a tensor that is no output with a dyn extent");
+  }
+
+  void choose_extents(const Parameter& output, std::span<const std::int64_t> sizes) {
+    const auto wanted = std::ranges::count(output.extents, true, &Extent::dynamic);
+    if (std::ssize(sizes) != wanted) {
+      refuse("it gives '", output.name, "' ", sizes.size(), " sizes, but that has ", wanted,
+             " dyn extents");
+    }
+    auto size = sizes.begin();
+    for (const Extent& extent : output.extents) {
+      if (!extent.dynamic) continue;
+      if (*size < 0) refuse("it gives '", output.name, "' the size ", *size);
+      if (chosen_[extent.variable()] && bound_->variable(extent.variable()) != *size) {
+        refuse("it makes ", extent.text, " both ", bound_->variable(extent.variable()), " and ",
+               *size);
       }
-      if (!parameter.mut) return true;
-      fail("'", parameter.name, "' and '", signature_.parameters[other].name,
-           "' are both written in place, and may share memory. Clone one of them.");
+      chosen_[extent.variable()] = true;
+      bound_->choose(extent.variable(), *size++);
     }
-    return false;
   }
 
-  /// The tensor's shape once `...` is broadcast.
-  [[nodiscard]] Shape full_shape(const Parameter& parameter, const at::Tensor& tensor) const {
-    const std::span<const std::int64_t> leading = bound_->leading();
-    Shape shape(leading.begin(), parameter.leading ? leading.end() : leading.begin());
-    shape.append(tensor.sizes().end() - parameter.extents.size(), tensor.sizes().end());
-    return shape;
-  }
-
-  [[nodiscard]] at::Tensor compact_copy(const Parameter& parameter,
-                                        const at::Tensor& tensor) const {
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    const Shape shape = full_shape(parameter, tensor);
-    if (signature_.alignment <= kAlignment) {
-      return allocate(shape, tensor.scalar_type(), bound_.device()).copy_(tensor);
-    }
-    const auto alignment = static_cast<std::int64_t>(signature_.alignment);
-    const std::int64_t count = c10::multiply_integers(shape);
-    const at::Tensor padded = allocate({count + alignment}, tensor.scalar_type(), bound_.device());
-    const std::int64_t gap = -reinterpret_cast<std::intptr_t>(padded.data_ptr()) & (alignment - 1);
-    return padded.narrow(0, gap / padded.element_size(), count).view(shape).copy_(tensor);
-  }
-
-  /// Describes `tensor` in `slot.view`. False if the kernel cannot take it as it is.
-  bool view(Slot& slot, const Parameter& parameter, const at::Tensor& tensor, bool written) const {
-    void* data = written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
-    const std::size_t alignment = std::max(signature_.alignment, tensor.itemsize());
-    if ((reinterpret_cast<std::uintptr_t>(data) & (alignment - 1)) != 0) return false;
-
-    const bool is_plain = is_compact_as_seen(parameter, tensor);
-    if (!is_plain && !rearrange(slot, parameter, tensor)) return false;
-    const c10::IntArrayRef sizes = is_plain ? tensor.sizes() : slot.sizes;
-    const c10::IntArrayRef strides = is_plain ? tensor.strides() : slot.strides;
-
-    const DType dtype = dtype_of(parameter, bound_->dtypes());
-    const bool is_ours = variant_.kernel.takes_context;
-    slot.view = {.data = data,
-                 .device = to_dlpack(bound_.device()),
-                 .ndim = static_cast<std::int32_t>(sizes.size()),
-                 .dtype = is_ours ? to_dlpack(dtype) : tvm_dtype(dtype),
-                 .shape = const_cast<std::int64_t*>(sizes.data()),
-                 .strides = is_ours || parameter.strided ? const_cast<std::int64_t*>(strides.data())
-                                                         : nullptr,
-                 .byte_offset = 0};
-    return true;
-  }
-
-  /// Whether the tensor's own sizes and strides are those that the kernel should see.
-  [[nodiscard]] bool is_compact_as_seen(const Parameter& parameter,
-                                        const at::Tensor& tensor) const {
-    const c10::IntArrayRef sizes = tensor.sizes();
-    const c10::IntArrayRef strides = tensor.strides();
-    const std::span<const std::int64_t> leading =
-        bound_->leading().first(parameter.leading ? bound_->leading().size() : 0);
-    if (sizes.size() != leading.size() + parameter.extents.size()) return false;
-    if (parameter.leading && leading.size() != variant_.leading_rank) return false;
-    std::int64_t stride = 1;
-    for (std::size_t axis = sizes.size(); axis-- > 0;) {
-      if (strides[axis] != stride || (axis < leading.size() && sizes[axis] != leading[axis]))
-        return false;
-      stride *= sizes[axis];
-    }
-    return true;
-  }
-
-  /// Fills the slot's sizes and strides. False if the kernel cannot take this layout.
-  bool rearrange(Slot& slot, const Parameter& parameter, const at::Tensor& tensor) const {
-    slot.sizes = full_shape(parameter, tensor);
-    const std::int64_t count = c10::multiply_integers(slot.sizes);
-    const bool compact = count == 0 || (count == tensor.numel() && tensor.is_contiguous());
-    if (!compact && !parameter.strided) return false;
-    slot.strides.assign(slot.sizes.size(), 0);
-    for (std::size_t back = 1; !compact && back <= tensor.sizes().size(); ++back) {
-      if (tensor.sizes().end()[-back] != 1)
-        slot.strides.end()[-back] = tensor.strides().end()[-back];
-    }
-    if (parameter.leading && !fit_leading_axes(slot)) return false;
-    // An axis of extent 1 may arrive with any stride. Kernels always see the compact one.
-    std::int64_t stride = 1;
-    for (std::size_t axis = slot.sizes.size(); axis-- > 0;) {
-      if (compact || slot.sizes[axis] == 1) slot.strides[axis] = stride;
-      stride = slot.strides[axis] * slot.sizes[axis];
-    }
-    return true;
-  }
-
-  /// Flattens or pads `...` to the variant's rank. False if the strides do not flatten.
-  bool fit_leading_axes(Slot& slot) const {
-    const std::span<const std::int64_t> leading = bound_->leading();
-    if (variant_.leading_rank == leading.size()) return true;
-    if (variant_.leading_rank > leading.size()) {
-      slot.sizes.insert(slot.sizes.begin(), variant_.leading_rank - leading.size(), 1);
-      slot.strides.insert(slot.strides.begin(), variant_.leading_rank - leading.size(), 0);
-      return true;
-    }
-    const std::int64_t count = c10::multiply_integers(leading);
-    const auto stride = count == 0 ? 0 : flat_stride(leading, slot.strides);
-    if (!stride) return false;
-    slot.sizes.erase(slot.sizes.begin() + 1, slot.sizes.begin() + leading.size());
-    slot.strides.erase(slot.strides.begin() + 1, slot.strides.begin() + leading.size());
-    slot.sizes[0] = count;
-    slot.strides[0] = *stride;
-    return true;
+  int pack_tensors(std::size_t parameter, OpbridgeValue& value) {
+    const std::span<Slot> slots = slots_of(parameter);
+    value.pointer = slots.empty() ? nullptr : &slots.front().view;
+    if (!signature_.parameters[parameter].list)
+      return slots.empty() ? kOpbridgeNull : kOpbridgeTensor;
+    PackedList& packed = lists_.emplace_front();
+    for (const Slot& slot : slots) packed.items.push_back(&slot.view);
+    packed.list = {packed.items.data(), std::ssize(slots)};
+    value.pointer = &packed.list;
+    return kOpbridgeList;
   }
 
   int pack(const CallArgument& argument, OpbridgeValue& value) {
@@ -245,19 +168,12 @@ class Call {
       return integer(
           std::visit([](auto x) { return static_cast<std::int64_t>(x); }, argument.literal));
     }
-    switch (signature_.parameters[argument.index].kind) {
-      case kInt:
-        return integer(call_.inputs()[argument.index].toInt());
-      case kFloat:
-        return real(call_.inputs()[argument.index].toDouble());
-      case kBool:
-        return integer(call_.inputs()[argument.index].toBool() ? 1 : 0);
-      case kTensor:
-        break;
-    }
-    Slot& slot = slots_[argument.index];
-    value.pointer = slot.tensor == nullptr ? nullptr : &slot.view;
-    return slot.tensor == nullptr ? kOpbridgeNull : kOpbridgeTensor;
+    const Parameter::Kind kind = signature_.parameters[argument.index].kind;
+    if (kind == kTensor) return pack_tensors(argument.index, value);
+    const c10::IValue& input = call_.inputs()[argument.index];
+    if (input.isNone()) return value.pointer = nullptr, kOpbridgeNull;
+    if (kind == kFloat) return real(input.toDouble());
+    return integer(kind == kBool ? std::int64_t{input.toBool()} : bound_.integer(argument.index));
   }
 
   void invoke() {
@@ -269,15 +185,21 @@ class Call {
       ++count;
     }
     KernelCall kernel_call(torch_host(), to_dlpack(bound_.device()));
+    kernel_call.set_output_allocator(this);
     if (!kernel_call.run(variant_.kernel, values.data(), codes.data(), count)) {
       fail("the kernel failed: ", kernel_call.take_error());
+    }
+    for (std::size_t index = 0; !signature_.dynamic_variables.empty() && index < outputs_.size();
+         ++index) {
+      const Parameter& output = call_.outputs()[index];
+      if (!output.is_dynamic() || sized_[index]) continue;
+      fail("the kernel did not allocate '", output.name, "'. It must, even if that is empty.");
     }
   }
 
   void copy_back() const {
-    for (std::size_t index = 0; index < slots_.size(); ++index) {
-      const Slot& slot = slots_[index];
-      if (!slot.copy.defined() || !signature_.is_written(index)) continue;
+    for (const Slot& slot : slots_) {
+      if (!slot.copy.defined() || !slot.written) continue;
       const at::AutoDispatchBelowADInplaceOrView guard;
       slot.tensor->copy_(slot.copy);
     }
@@ -285,9 +207,18 @@ class Call {
 
   const Invocation& call_;
   const Signature& signature_;
-  BoundCall<ConcreteSizes> bound_;
+  RealCall bound_;
   const Variant& variant_;
+  Presenter presenter_;
+  c10::SmallVector<at::Tensor, 4> outputs_;
+  /// One for each tensor, in the signature's order. A parameter's begin at its `first_slots_`.
   c10::SmallVector<Slot, 12> slots_;
+  std::array<std::uint32_t, kMaxParameters + 1> first_slots_;
+  std::unique_ptr<Audit> audit_;
+  std::forward_list<PackedList> lists_;
+  /// The outputs that the kernel has allocated, and the variables that it has chosen.
+  std::bitset<kMaxParameters> sized_;
+  std::bitset<kMaxExtentVariables> chosen_;
 };
 
 }  // namespace

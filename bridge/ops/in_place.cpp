@@ -8,12 +8,9 @@ namespace opbridge {
 
 void run_in_place(const Invocation& call) {
   // Before the kernel, which may write and then fail.
-  for (std::size_t index = 0; index < call.inputs().size(); ++index) {
-    const at::Tensor* tensor = tensor_in(call.inputs()[index]);
-    if (tensor != nullptr && call.signature().parameters[index].mut) {
-      tensor->unsafeGetTensorImpl()->bump_version();
-    }
-  }
+  for_each_tensor(call.inputs(), [&](std::size_t index, const at::Tensor& tensor) {
+    if (call.signature().parameters[index].mut) tensor.unsafeGetTensorImpl()->bump_version();
+  });
   const at::AutoDispatchBelowADInplaceOrView guard;
   call.handle.redispatchBoxed(call.keys & c10::after_ADInplaceOrView_keyset, &call.stack);
 }

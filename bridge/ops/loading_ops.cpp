@@ -4,6 +4,7 @@
 #include "bridge/ops/registry.h"
 #include "graph/codegen/compile_cache.h"
 #include "graph/executor/factory.h"
+#include "kernels/loader/ffi_abi.h"
 
 namespace opbridge {
 namespace {
@@ -38,6 +39,8 @@ TORCH_LIBRARY_FRAGMENT(opbridge, library) {
       "_build_module(str[] sources, str kit_include, str[] flags, str[] cuda_flags, "
       "str[] link_flags) -> str",
       build);
+  library.def("_set_ffi_folder(str path) -> ()",
+              [](const std::string& path) { set_ffi_folder(path); });
 }
 
 }  // namespace

@@ -20,12 +20,16 @@ class MissingNode final : public NodeBase<> {
 
   [[nodiscard]] std::string name() const override { return "opbridge::MissingBackward"; }
 
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& /*args*/) const override {
+    refuse(message_);
+  }
+
  private:
   variable_list apply(variable_list&& grads) override {
     variable_list results(num_outputs());
     for (std::size_t index = 0; index < results.size(); ++index) {
       if (!grads[0].defined() || !task_should_compute_output(index)) continue;
-      results[index] = missing_gradient(grads[0], next_edge(index), message_);
+      results[index] = missing_gradient(grads[0], form_of(next_edge(index)), message_);
     }
     return results;
   }
@@ -57,13 +61,23 @@ TORCH_LIBRARY_FRAGMENT(opbridge, library) {
 
 }  // namespace
 
-at::Tensor missing_gradient(const at::Tensor& grad, const torch::autograd::Edge& edge,
+TensorForm form_of(const torch::autograd::Node& node, std::size_t input) {
+  const torch::autograd::InputMetadata& metadata = node.input_metadata(input);
+  if (metadata.was_default_constructed()) return {};
+  const c10::SymIntArrayRef shape = metadata.shape_as_dim_vector();
+  return {{shape.begin(), shape.end()}, metadata.options()};
+}
+
+TensorForm form_of(const torch::autograd::Edge& edge) {
+  return form_of(*edge.function, edge.input_nr);
+}
+
+at::Tensor missing_gradient(const at::Tensor& grad, const TensorForm& form,
                             const std::string& message) {
   static const c10::OperatorHandle op =
       c10::Dispatcher::singleton().findSchemaOrThrow("opbridge::_missing_gradient", "");
-  const auto& target = edge.function->input_metadata(edge.input_nr);
-  torch::jit::Stack stack{grad, target.shape_as_dim_vector(), target.dtype().toScalarType(),
-                          message};
+  torch::jit::Stack stack{grad, c10::SymIntArrayRef(form.shape),
+                          form.options.dtype().toScalarType(), message};
   op.callBoxed(stack);
   return stack.back().toTensor();
 }

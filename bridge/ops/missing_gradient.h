@@ -8,12 +8,22 @@
 
 namespace torch::autograd {
 struct Edge;
-}
+struct Node;
+}  // namespace torch::autograd
 
 namespace opbridge {
 
-/// Stands for the gradient that flows along `edge`. Raises `message` unless `grad` is fake.
-[[nodiscard]] at::Tensor missing_gradient(const at::Tensor& grad, const torch::autograd::Edge& edge,
+struct TensorForm {
+  c10::SymDimVector shape;
+  at::TensorOptions options;
+};
+
+/// Of a gradient that the node receives, and of the one that flows along the edge.
+[[nodiscard]] TensorForm form_of(const torch::autograd::Node& node, std::size_t input);
+[[nodiscard]] TensorForm form_of(const torch::autograd::Edge& edge);
+
+/// Stands for a gradient of this form. Raises `message` unless `grad` is fake.
+[[nodiscard]] at::Tensor missing_gradient(const at::Tensor& grad, const TensorForm& form,
                                           const std::string& message);
 
 /// Makes `result` depend on `inputs`, through a derivative that raises `message`. The result may be

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "kernels/loader/module.h"
@@ -36,6 +37,8 @@ struct Definition {
   /// Null if no backward was declared; `wiring` is then empty.
   const Operator* backward = nullptr;
   Wiring wiring;
+  /// Whether it may run on each part of a split of `...`, with its other outputs then added up.
+  bool splits_rows = false;
 };
 
 /// The dispatcher cannot safely forget an op, so this lasts as long as the process.
@@ -43,9 +46,12 @@ struct Operator {
   std::string name;
   /// Null once a reload has dropped the op.
   std::atomic<const Definition*> definition = nullptr;
+  /// Takes all the signature's inputs. It is private if one of them is an `rng`.
   std::optional<c10::OperatorHandle> handle;
   /// A private op that also returns the `saved` outputs, if there are any.
   std::optional<c10::OperatorHandle> with_saved;
+  /// The names of these two, and of any other dispatcher ops that were declared for it.
+  std::set<std::string> declared;
 };
 
 /// One call, as one of the dispatcher's kernels sees it.
@@ -85,7 +91,33 @@ inline const at::Tensor* tensor_in(const c10::IValue& value) {
   return value.isTensor() && value.toTensor().defined() ? &value.toTensor() : nullptr;
 }
 
+/// The items of a list, or else the argument itself.
+inline c10::ArrayRef<c10::IValue> items_of(const c10::IValue& value) {
+  return value.isList() ? value.toListRef() : c10::ArrayRef(value);
+}
+
+/// Calls `visit(index, tensor)` for each tensor among the inputs, those in lists included.
+template <class Visit>
+void for_each_tensor(std::span<const c10::IValue> inputs, const Visit& visit) {
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    for (const c10::IValue& item : items_of(inputs[index])) {
+      if (const at::Tensor* tensor = tensor_in(item)) visit(index, *tensor);
+    }
+  }
+}
+
+/// The argument with `change` applied to each of its tensors.
+template <class Change>
+c10::IValue map_tensors(const c10::IValue& value, const Change& change) {
+  if (const at::Tensor* tensor = tensor_in(value)) return change(*tensor);
+  if (!value.isList()) return value;
+  c10::List<at::Tensor> changed;
+  for (const c10::IValue& item : value.toListRef()) changed.push_back(change(item.toTensor()));
+  return changed;
+}
+
 // The dispatcher's kernels, from the outermost in. Each has a file of its own.
+void run_random(const Invocation& call);
 void run_autocast(const Invocation& call);
 void run_batched(const Invocation& call);
 void run_autograd(const Invocation& call);

@@ -3,7 +3,8 @@
 #include <mutex>
 #include <set>
 
-#include "bridge/ops/compiler_guard.h"
+#include "bridge/hooks/hooks.h"
+#include "bridge/ops/description.h"
 #include "bridge/ops/schema.h"
 #include "kernels/base/digest.h"
 #include "kernels/base/error.h"
@@ -50,6 +51,10 @@ std::vector<Signature> signatures_of(const Module& module, const std::optional<O
     if (signature.alignment == kAlignment) {
       signature.alignment = tvm_alignment(module.library().image());
     }
+    if (!signature.dynamic_variables.empty()) {
+      refuse(name, ": its kernel would size an output through the context, which only a module ",
+             "with a manifest gets. Add a manifest, or return a bound and a count.");
+    }
     if (signature.name == name) continue;
     refuse(name, ": its signature starts with another name, ", signature.name, ". Remove that; to ",
            "call a kernel of that name, end with '= ", signature.name, "'.");
@@ -77,7 +82,7 @@ Definitions define(const std::shared_ptr<const Module>& module, const std::strin
     if (!is_usable_in_python(signature.name))
       refuse(name, ": that name is reserved. Rename the op.");
     auto definition = std::make_unique<Definition>(name, module, std::move(signature));
-    if (!definition->variants.any()) refuse_without_kernel(*definition);
+    if (definition->variants.list().empty()) refuse_without_kernel(*definition);
     definitions.emplace(name, std::move(definition));
   }
   // Last to first, so that each backward is complete before its forward.
@@ -89,6 +94,12 @@ Definitions define(const std::shared_ptr<const Module>& module, const std::strin
     forward.wiring = wire(forward.signature, backward->second->signature);
     forward.contract += "\n" + backward->second->contract;
   }
+  for (const auto& [name, definition] : definitions) {
+    definition->splits_rows |= definition->signature.rowwise;
+    const auto backward = definitions.find(name + "_backward");
+    if (backward == definitions.end()) continue;
+    backward->second->splits_rows = definition->splits_rows && definition->wiring.follows_rows;
+  }
   return definitions;
 }
 
@@ -99,47 +110,57 @@ class Registry {
     const std::scoped_lock lock(mutex_);
     std::set<std::string> claimed;
     for (const auto& [name, definition] : definitions) {
-      for (const c10::FunctionSchema& schema : schemas_of(space, definition->signature)) {
-        check(schema, name, claimed);
+      for (const Declaration& declaration : declarations_of(space, definition->signature)) {
+        check(declaration, name, claimed);
       }
     }
     for (const auto& [name, definition] : definitions) {
       Operator& op = operators_[name];
       if (op.name.empty()) op.name = name;
-      const std::vector<c10::FunctionSchema> schemas = schemas_of(space, definition->signature);
-      if (!op.handle) op.handle = declare(schemas.front(), op);
-      if (!op.with_saved && schemas.size() > 1) op.with_saved = declare(schemas.back(), op);
+      for (const Declaration& declaration : declarations_of(space, definition->signature)) {
+        if (!op.declared.insert(declaration.schema.name()).second) continue;
+        const c10::OperatorHandle handle = declare(declaration, op);
+        if (declaration.role != Declaration::Role::kPlain) continue;
+        (declaration.returns_saved ? op.with_saved : op.handle) = handle;
+      }
     }
     return publish(space, definitions);
+  }
+
+  /// As JSON: the digest of every signature in force, whatever order they were loaded in, and the
+  /// plain ops of one namespace.
+  std::string state(const std::string& space, bool reloaded) {
+    const std::scoped_lock lock(mutex_);
+    std::string all;
+    nlohmann::json ops = nlohmann::json::array();
+    for (const auto& [name, op] : operators_) {
+      const Definition* definition = op.definition;
+      if (definition == nullptr) continue;
+      all += name + definition->contract + '\0';
+      if (!name.starts_with(space + "::")) continue;
+      for (const Declaration& declaration : declarations_of(space, definition->signature)) {
+        if (declaration.role == Declaration::Role::kPlain)
+          ops.push_back(describe_for_hooks(*definition, declaration));
+      }
+    }
+    return nlohmann::json{{"digest", digest_of(all)}, {"reloaded", reloaded}, {"ops", ops}}.dump();
   }
 
   const Definition* find(const std::string& name) {
     const std::scoped_lock lock(mutex_);
     for (const auto& [own_name, op] : operators_) {
-      if (own_name == name || (op.with_saved && op.with_saved->schema().name() == name)) {
-        return op.definition;
-      }
+      if (op.declared.contains(name)) return op.definition;
     }
     return nullptr;
   }
 
-  /// Of every signature in force, whatever order they were loaded in.
-  std::string digest() {
-    const std::scoped_lock lock(mutex_);
-    std::string all;
-    for (const auto& [name, op] : operators_) {
-      if (const Definition* definition = op.definition) all += name + definition->contract + '\0';
-    }
-    return digest_of(all);
-  }
-
  private:
-  void check(const c10::FunctionSchema& schema, const std::string& owner,
+  void check(const Declaration& declaration, const std::string& owner,
              std::set<std::string>& claimed) const {
+    const c10::FunctionSchema& schema = declaration.schema;
     const auto existing = c10::Dispatcher::singleton().findSchema(schema.operator_name());
     const auto op = operators_.find(owner);
-    const bool is_ours = op != operators_.end() &&
-                         (existing == op->second.handle || existing == op->second.with_saved);
+    const bool is_ours = op != operators_.end() && op->second.declared.contains(schema.name());
     if (!claimed.insert(schema.name()).second || (existing && !is_ours)) {
       refuse(schema.name(), ": another op already has this name. Use a new namespace.");
     }
@@ -147,6 +168,15 @@ class Registry {
       refuse(owner, ": its schema has changed, and PyTorch cannot replace one. Load the module ",
              "under a new namespace, or restart the process.\n  was: ", existing->schema(),
              "\n  now: ", schema);
+    }
+    const auto agrees = [&](at::Tag tag) {
+      return existing->hasTag(tag) == (std::ranges::count(declaration.tags(), tag) != 0);
+    };
+    if (existing &&
+        !(agrees(at::Tag::nondeterministic_seeded) && agrees(at::Tag::dynamic_output_shape))) {
+      refuse(owner,
+             ": it has gained or lost an rng or a dyn extent, and PyTorch cannot replace an ",
+             "op. Load the module under a new namespace, or restart the process.");
     }
   }
 
@@ -200,7 +230,7 @@ OpTexts register_module(const std::shared_ptr<const Module>& module, const std::
     texts.emplace(definition->signature.name, definition->signature.text);
   }
   const bool reloaded = registry().install(space, std::move(definitions));
-  guard_compiler([] { return registry().digest(); }, reloaded);
+  run_hooks([&] { return registry().state(space, reloaded); });
   return texts;
 }
 

@@ -20,7 +20,7 @@ using OpTexts = std::map<std::string, std::string>;
 OpTexts register_module(const std::shared_ptr<const Module>& module, const std::string& space,
                         const std::optional<OpTexts>& ops);
 
-/// What stands behind an op such as `norms::rms_norm`, or behind its form with saved outputs. Null
+/// What stands behind an op such as `norms::rms_norm`, or behind one of its private twins. Null
 /// unless opbridge registered it.
 [[nodiscard]] const Definition* find_definition(const std::string& op);
 

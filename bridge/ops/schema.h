@@ -7,11 +7,32 @@
 
 namespace opbridge {
 
-/// The op's own schema and then, if it has `saved` outputs, that of its private twin.
-[[nodiscard]] std::vector<c10::FunctionSchema> schemas_of(const std::string& space,
-                                                          const Signature& signature);
+/// One of the dispatcher's ops behind a signature.
+struct Declaration {
+  enum class Role : std::uint8_t {
+    /// Takes all the inputs.
+    kPlain,
+    /// The public op of a signature with `rng` parameters, which it does not take.
+    kRandom,
+    /// Only for tracing: takes a symbol for each `dyn` variable, and then all the inputs.
+    kSized,
+  };
+
+  c10::FunctionSchema schema;
+  Role role = Role::kPlain;
+  bool returns_saved = false;
+  /// For a plain op with `dyn` extents, the qualified name of its sized twin.
+  std::string sized_twin;
+
+  /// They tell apart the ops that need other kernels, though their schemas may be equal.
+  [[nodiscard]] std::vector<at::Tag> tags() const;
+};
+
+/// The public op, and the private ones that the signature needs.
+[[nodiscard]] std::vector<Declaration> declarations_of(const std::string& space,
+                                                       const Signature& signature);
 
 /// Defines the schema for good, with kernels that follow `op.definition`.
-[[nodiscard]] c10::OperatorHandle declare(const c10::FunctionSchema& schema, const Operator& op);
+c10::OperatorHandle declare(const Declaration& declaration, const Operator& op);
 
 }  // namespace opbridge

@@ -28,6 +28,8 @@ bool interleave(const Layout& a, const Layout& b, std::int64_t distance) {
 
 }  // namespace
 
+std::int64_t bytes_spanned(const Layout& layout) { return reach(layout, 0); }
+
 bool may_overlap(const Layout& a, const Layout& b) {
   const std::int64_t distance =
       reinterpret_cast<std::intptr_t>(b.data) - reinterpret_cast<std::intptr_t>(a.data);

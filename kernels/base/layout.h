@@ -15,6 +15,9 @@ struct Layout {
   std::span<const std::int64_t> strides;
 };
 
+/// From the first element to the end of the last.
+[[nodiscard]] std::int64_t bytes_spanned(const Layout& layout);
+
 /// False only if no byte belongs to both. It sees that slices of one tensor, such as two columns,
 /// interleave without touching.
 [[nodiscard]] bool may_overlap(const Layout& a, const Layout& b);

@@ -28,6 +28,8 @@ KernelCall::KernelCall(const Host& host, DLDevice device, Workspaces* workspaces
               [](OpbridgeContext* self, const char* message) {
                 of(self).report(message == nullptr ? "" : message);
               },
+          .allocate_output = [](OpbridgeContext* self, DLTensor* output, const std::int64_t* sizes,
+                                int count) { return of(self).size_output(output, sizes, count); },
       },
       host_(host),
       device_(device),
@@ -63,6 +65,17 @@ void* KernelCall::workspace(std::size_t bytes, DLDevice device) noexcept {
   } catch (const std::exception& error) {
     report(concat("cannot allocate a workspace of ", bytes, " bytes: ", error.what()));
     return nullptr;
+  }
+}
+
+int KernelCall::size_output(DLTensor* output, const std::int64_t* sizes, int count) noexcept {
+  try {
+    if (output_allocator_ == nullptr) refuse("it sizes an output, which only an op can do");
+    output_allocator_->allocate_output(output, {sizes, static_cast<std::size_t>(count)});
+    return 0;
+  } catch (const std::exception& error) {
+    report(error.what());
+    return -1;
   }
 }
 

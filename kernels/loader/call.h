@@ -4,6 +4,7 @@
 #include <opbridge/abi.h>
 
 #include <mutex>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -16,6 +17,18 @@ namespace opbridge {
 struct Kernel {
   OpbridgeKernel function = nullptr;
   bool takes_context = false;
+  /// What any other kernel gets in the context's place. Only an adapter for another ABI has one.
+  void* closure = nullptr;
+};
+
+/// Whoever calls a kernel that has `dyn` outputs.
+class OutputAllocator {
+ public:
+  /// As the context's `allocate_output`, but it throws on failure.
+  virtual void allocate_output(DLTensor* output, std::span<const std::int64_t> sizes) = 0;
+
+ protected:
+  ~OutputAllocator() = default;
 };
 
 /// Selects a device for its lifetime, and runs any number of kernels there, one after another.
@@ -31,7 +44,7 @@ class KernelCall : private OpbridgeContext {
   [[nodiscard]] bool run(const Kernel& kernel, OpbridgeValue* arguments, int* codes, int count) {
     OpbridgeValue result{};
     int result_code = kOpbridgeNull;
-    OpbridgeContext* context = kernel.takes_context ? this : nullptr;
+    void* context = kernel.takes_context ? static_cast<OpbridgeContext*>(this) : kernel.closure;
     status_ = kernel.function(arguments, codes, count, &result, &result_code, context);
     workspaces_.give_back_all();
     if (status_ == 0) error_.clear();
@@ -39,6 +52,9 @@ class KernelCall : private OpbridgeContext {
   }
 
   [[nodiscard]] std::string take_error();
+
+  /// Without one, a kernel that sizes an output fails.
+  void set_output_allocator(OutputAllocator* allocator) { output_allocator_ = allocator; }
 
   /// The innermost call that this thread is working for, or null. It is how services reach the call
   /// when the kernel's ABI has no context.
@@ -68,11 +84,13 @@ class KernelCall : private OpbridgeContext {
 
  private:
   static KernelCall& of(OpbridgeContext* context) { return *static_cast<KernelCall*>(context); }
+  int size_output(DLTensor* output, const std::int64_t* sizes, int count) noexcept;
 
   const Host& host_;
   DLDevice device_;
   DLDevice previous_device_;
   KernelCall* outer_ = nullptr;
+  OutputAllocator* output_allocator_ = nullptr;
   int status_ = 0;
   std::mutex mutex_;
   Workspaces own_workspaces_;

@@ -62,13 +62,21 @@ class VariantCheck {
     if (kind == kInt && actual != "int") mismatch("must be an int64_t");
     if (kind == kFloat && actual != "float") mismatch("must be a double or a float");
     if (kind == kBool && actual != "bool") mismatch("must be a bool");
+    if (kind == kChoice && actual != "int" && actual != "choice")
+      mismatch("must be an int64_t or an enum");
+    if (argument.value("optional", false) != (is_parameter && parameter->optional)) {
+      mismatch("must be Optional exactly when the signature marks it with '?'");
+    }
+    if (argument.value("list", false) != (is_parameter && parameter->list)) {
+      mismatch("must be a List exactly when the signature says list");
+    }
     if (kind != kTensor || parameter == nullptr) return;
 
     const bool written = signature_.is_written(passed.index);
-    if (written && actual != "out") mismatch("must be an Out");
-    if (!written && actual != "in") mismatch("must be an In, unless the signature marks it mut");
-    if (argument.at("optional").get<bool>() != parameter->optional) {
-      mismatch("must be Optional exactly when the signature marks it with '?'");
+    if (parameter->is_dynamic()) {
+      if (actual != "dyn") mismatch("must be a Dyn");
+    } else if (actual != (written ? "out" : "in")) {
+      mismatch(written ? "must be an Out" : "must be an In, unless the signature marks it mut");
     }
     if (parameter->strided && !argument.at("strided").get<bool>()) {
       mismatch("must be a StridedIn or StridedOut, since the signature lists it in @strided");
@@ -91,7 +99,7 @@ class VariantCheck {
   void check_rank(const Parameter& tensor, std::size_t rank) {
     const std::size_t written = tensor.extents.size();
     if (tensor.leading && !leading_rank_ && rank >= written) leading_rank_ = rank - written;
-    const std::size_t wanted = written + (tensor.leading ? leading_rank_.value_or(1) : 0);
+    const std::size_t wanted = tensor.rank(leading_rank_.value_or(1));
     if (rank != wanted) mismatch("has rank ", rank, ", but must have rank ", wanted);
     named_leading_ |= tensor.leading && !tensor.optional;
   }
@@ -125,6 +133,7 @@ Manifest read_ops(const Json& ops) {
   for (const Json& op : ops.get_ref<const Json::array_t&>()) {
     Signature signature =
         parse_signature(op.at("name").get<std::string>(), op.at("signature").get<std::string>());
+    if (signature.devices) refuse(signature.name, ": @device is for modules without a manifest.");
     for (const Json& variant : op.value("variants", Json::array())) {
       const auto& device = variant.at("device").get_ref<const std::string&>();
       if (device != "cpu" && device != "cuda") refuse("its manifest has a device '", device, "'.");

@@ -4,6 +4,7 @@
 
 #include "kernels/base/cpu.h"
 #include "kernels/base/error.h"
+#include "kernels/loader/ffi_abi.h"
 #include "kernels/loader/tvm_abi.h"
 
 namespace opbridge {
@@ -25,22 +26,34 @@ std::shared_ptr<const Module> Module::open(std::unique_ptr<const LibraryImage> i
       return module;
     }
   }
-  const Redirections redirections = image->elf().exports.contains("opbridge_manifest")
+  const bool is_ffi = is_ffi_module(image->elf());
+  const Redirections redirections = is_ffi ? ffi_redirections(*image)
+                                    : image->elf().exports.contains("opbridge_manifest")
                                         ? Redirections{}
                                         : tvm_redirections(*image);
   std::shared_ptr<const Module> module(new Module(std::move(image), redirections, std::move(cuda)));
   known.emplace_back(module);
+  // tvm-ffi keeps what a module's constructors registered, so such code can never be unloaded.
+  static auto& pinned = *new std::vector<std::shared_ptr<const Module>>;
+  if (is_ffi) pinned.push_back(module);
   return module;
 }
 
 Module::Module(std::unique_ptr<const LibraryImage> image, const Redirections& redirections,
                std::vector<TvmCudaCode> cuda)
     : imports_(std::move(cuda), image->name()), library_(std::move(image), redirections) {
+  if (is_ffi_module(library_.image().elf())) {
+    provide_tvm_services(library_, imports_);
+    kernels_ = ffi_kernels(library_);
+    return;
+  }
+  void* describe = library_.symbol("opbridge_manifest");
   for (const auto& [symbol, facts] : library_.image().elf().exports) {
     if (!facts.is_function || symbol == "opbridge_manifest" || symbol == "opbridge_entry") continue;
-    kernels_.emplace(symbol, reinterpret_cast<OpbridgeKernel>(library_.symbol(symbol)));
+    kernels_[symbol] = {reinterpret_cast<OpbridgeKernel>(library_.symbol(symbol)),
+                        describe != nullptr};
   }
-  if (void* describe = library_.symbol("opbridge_manifest")) {
+  if (describe != nullptr) {
     const char* text = reinterpret_cast<decltype(&opbridge_manifest)>(describe)();
     add_manifest_kernels(manifest_.emplace(parse_manifest(text == nullptr ? "" : text, name())));
   } else {
@@ -60,7 +73,7 @@ void Module::add_manifest_kernels(const Manifest& manifest) {
     int& best = best_level[variant.symbol];
     if (variant.cpu_level > cpu_level() || variant.cpu_level <= best) continue;
     best = variant.cpu_level;
-    kernels_[variant.symbol] = kernel;
+    kernels_[variant.symbol] = {kernel, true};
   }
   for (const Manifest::Variant& variant : manifest.variants) {
     if (best_level[variant.symbol] != 0) continue;
@@ -72,7 +85,7 @@ void Module::add_manifest_kernels(const Manifest& manifest) {
 std::optional<Kernel> Module::find(std::string_view name) const {
   const auto found = kernels_.find(name);
   if (found == kernels_.end()) return std::nullopt;
-  return Kernel{found->second, manifest_.has_value()};
+  return found->second;
 }
 
 std::vector<std::string> Module::kernel_names(std::string_view prefix) const {

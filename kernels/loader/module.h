@@ -47,7 +47,7 @@ class Module {
   TvmImports imports_;
   SharedLibrary library_;
   std::optional<Manifest> manifest_;
-  std::map<std::string, OpbridgeKernel, std::less<>> kernels_;
+  std::map<std::string, Kernel, std::less<>> kernels_;
 };
 
 }  // namespace opbridge

@@ -20,6 +20,7 @@ Variants::~Variants() {
 }
 
 std::optional<Variant> Variants::search(const VariantKey& key) const {
+  if (!serves(key.cuda)) return std::nullopt;
   std::vector<std::size_t> ranks{key.leading_rank, 1};
   for (std::size_t rank = key.leading_rank + 1; rank <= kMaxPaddedRank; ++rank) {
     ranks.push_back(rank);
@@ -29,7 +30,9 @@ std::optional<Variant> Variants::search(const VariantKey& key) const {
       return Variant{*kernel, rank};
     }
   }
-  if (const auto kernel = module_.find(bare_name(signature_, key.cuda))) return Variant{*kernel, 1};
+  if (const auto kernel = module_.find(bare_name(signature_, key.cuda))) {
+    return Variant{*kernel, 1, true};
+  }
   return std::nullopt;
 }
 
@@ -43,26 +46,26 @@ const Variant* Variants::search_and_remember(const VariantKey& key) const {
   return &entry->variant;
 }
 
-std::vector<std::string> Variants::descriptions() const {
-  std::vector<std::string> lines;
+std::vector<Variants::Listed> Variants::list() const {
+  std::vector<Listed> all;
   for (const bool cuda : {false, true}) {
-    const std::string bare = bare_name(signature_, cuda);
-    for (const std::string& symbol : module_.kernel_names(bare)) {
-      const std::string text = symbol == bare ? "any" : describe_symbol(signature_, cuda, symbol);
-      if (!text.empty()) lines.push_back(concat(device_name(cuda), " ", text));
+    if (!serves(cuda)) continue;
+    for (const std::string& symbol : module_.kernel_names(bare_name(signature_, cuda))) {
+      if (auto tensors = demangle(signature_, cuda, symbol))
+        all.push_back({cuda, *std::move(tensors)});
     }
   }
-  return lines;
+  return all;
 }
-
-bool Variants::any() const { return !descriptions().empty(); }
 
 std::string Variants::explain_miss(const VariantKey& key) const {
   const std::string symbol = mangle(signature_, key.cuda, key.dtypes, key.leading_rank);
-  return concat("no ", device_name(key.cuda), " kernel for ",
-                describe_symbol(signature_, key.cuda, symbol), ".\n  The module has:\n    ",
-                join(descriptions(), "\n    "), "\n  Convert the inputs, or add the variant (",
-                symbol, ") and rebuild.");
+  std::string text =
+      concat("no ", device_name(key.cuda), " kernel for ",
+             describe(demangle(signature_, key.cuda, symbol).value()), ".\n  The module has:");
+  for (const auto& [cuda, tensors] : list())
+    text += concat("\n    ", device_name(cuda), " ", describe(tensors));
+  return concat(text, "\n  Convert the inputs, or add the variant (", symbol, ") and rebuild.");
 }
 
 }  // namespace opbridge

@@ -24,6 +24,8 @@ struct Variant {
   /// The number of axes that the kernel takes for `...`: the caller's, or 1 to flatten them, or
   /// more than the caller's to put unit axes in front.
   std::size_t leading_rank = 0;
+  /// Whether its name states no ranks. It then sees `[*]` with the caller's axes, not flattened.
+  bool bare = false;
 };
 
 /// Safe from any thread.
@@ -44,8 +46,13 @@ class Variants {
     return search_and_remember(key);
   }
 
-  /// Whether the module has a kernel for this op at all.
-  [[nodiscard]] bool any() const;
+  struct Listed {
+    bool cuda;
+    std::vector<NamedTensor> tensors;
+  };
+
+  /// All the module's kernels for this op.
+  [[nodiscard]] std::vector<Listed> list() const;
 
   /// Says what `find` looked for, and what the module has.
   [[nodiscard]] std::string explain_miss(const VariantKey& key) const;
@@ -57,9 +64,11 @@ class Variants {
     const Entry* next;
   };
 
+  [[nodiscard]] bool serves(bool cuda) const {
+    return !signature_.devices || (*signature_.devices)[cuda ? 1 : 0];
+  }
   [[nodiscard]] std::optional<Variant> search(const VariantKey& key) const;
   [[nodiscard]] const Variant* search_and_remember(const VariantKey& key) const;
-  [[nodiscard]] std::vector<std::string> descriptions() const;
 
   const Module& module_;
   const Signature& signature_;

@@ -25,6 +25,8 @@ struct ConcreteSizes {
   static bool holds_equal(Int a, Int b) { return a == b; }
   static bool holds_nonnegative(Int a) { return a >= 0; }
   static bool is_known_as(Int a, std::int64_t value) { return a == value; }
+  static bool is_known_below(Int a, Int b) { return a < b; }
+  static Int at_least_one(Int a) { return std::max<Int>(a, 1); }
 
   /// Division rounds down, as in Python. Empty on overflow and on division by zero.
   static std::optional<Int> apply(Extent::Op op, Int a, Int b) {
@@ -42,7 +44,7 @@ struct ConcreteSizes {
   }
 };
 
-/// One input of a call. Floats and bools leave it as it is.
+/// One input of a call. A list gives its first tensor. Scalars that are no extent give nothing.
 template <class Int>
 struct Operand {
   /// True for a tensor that was given.
@@ -63,12 +65,12 @@ class Binding {
       : signature_(signature), op_(op), inputs_(inputs) {
     for (std::size_t index = 0; index < inputs.size(); ++index) {
       const Parameter& parameter = signature.parameters[index];
-      if (parameter.kind == Parameter::Kind::kInt) {
+      if (parameter.is_extent()) {
         set(parameter.variable, inputs[index].integer, index);
       } else if (inputs[index].present) {
         bind_dtype(index);
-        bind_rank(index);
-      } else if (parameter.is_tensor() && !parameter.optional) {
+        if (!parameter.any_shape) bind_rank(index);
+      } else if (parameter.is_tensor() && !parameter.optional && !parameter.random) {
         fail("'", parameter.name, "' is not optional, but no tensor was given");
       }
     }
@@ -76,7 +78,11 @@ class Binding {
     for (const BindStep& step : signature.bind_steps) {
       if (inputs[step.parameter].present) bind_axis(step);
     }
+    for (const std::size_t variable : signature.dynamic_variables) choose(variable, 0);
   }
+
+  /// Gives a `dyn` variable its value, which is 0 until then.
+  void choose(std::size_t variable, Int value) { set(variable, std::move(value), 0); }
 
   [[nodiscard]] const DTypeChoice& dtypes() const { return dtypes_; }
   [[nodiscard]] const Int& variable(std::size_t index) const { return values_[index]; }
@@ -90,6 +96,9 @@ class Binding {
 
   template <class Vector>
   [[nodiscard]] Vector shape_of(const Parameter& output) const {
+    if (output.like) {
+      return Vector(inputs_[*output.like].shape.begin(), inputs_[*output.like].shape.end());
+    }
     Vector shape(leading_.begin(), leading_.begin() + (output.leading ? leading_rank_ : 0));
     for (const Extent& extent : output.extents) {
       shape.push_back(evaluate(extent));

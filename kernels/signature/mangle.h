@@ -23,9 +23,18 @@ using DTypeChoice = std::array<DType, kMaxDTypeVariables>;
 [[nodiscard]] std::string mangle(const Signature& signature, bool cuda, const DTypeChoice& dtypes,
                                  std::size_t leading_rank);
 
-/// The tensors in a symbol that `mangle` could give for this op, as "a: float32 rank 1, ...".
-/// Empty for any other symbol.
-[[nodiscard]] std::string describe_symbol(const Signature& signature, bool cuda,
-                                          std::string_view symbol);
+struct NamedTensor {
+  const Parameter* tensor;
+  DType dtype;
+  std::string rank;
+};
+
+/// The tensors in a symbol that `mangle` could give for this op, and none for its bare name. Empty
+/// for any other symbol.
+[[nodiscard]] std::optional<std::vector<NamedTensor>> demangle(const Signature& signature,
+                                                               bool cuda, std::string_view symbol);
+
+/// As "a: float32 rank 1, b: ...".
+[[nodiscard]] std::string describe(const std::vector<NamedTensor>& tensors);
 
 }  // namespace opbridge

@@ -110,13 +110,26 @@ void check_output(const Signature& signature, const Parameter& output, const Kno
     fail(signature, output.position, "nothing determines '...'. Use it in a parameter too");
   }
   for (const Extent& extent : output.extents) {
-    if (unknowns_in(extent, known).any()) fail_unknown(signature, extent, known);
+    if (!extent.dynamic && unknowns_in(extent, known).any()) fail_unknown(signature, extent, known);
+  }
+}
+
+/// `bound` is all that some call's inputs determine.
+void check_dynamic(const Signature& signature, const Parameter& output, const Variables& bound) {
+  for (const Extent& extent : output.extents) {
+    if (!extent.dynamic) continue;
+    if (bound[extent.variable()]) {
+      fail(signature, extent.position, "the parameters determine ", extent.text,
+           ", so it is not dyn");
+    }
+    if (output.optional) fail(signature, output.position, "an output with dyn cannot be optional");
   }
 }
 
 std::size_t deciding_input(const Signature& signature, const Parameter& output) {
-  const auto input = signature.find_differentiated(output.name);
-  if (!input || signature.is_output(*input) || !signature.parameters[*input].optional) {
+  const auto input = output.like ? output.like : signature.find_differentiated(output.name);
+  if (!input || signature.is_output(*input) || !signature.parameters[*input].optional ||
+      !signature.parameters[*input].is_tensor()) {
     fail(signature, output.position,
          "an optional output must be named grad_b, where b is an optional parameter");
   }
@@ -129,8 +142,8 @@ Known plan_binding(Signature& signature) {
   std::vector<std::size_t> required;
   for (std::size_t index = 0; index < signature.input_count; ++index) {
     const Parameter& input = signature.parameters[index];
-    if (input.kind == Parameter::Kind::kInt) always.extents.set(input.variable);
-    if (input.is_tensor() && !input.optional) required.push_back(index);
+    if (input.is_extent()) always.extents.set(input.variable);
+    if (input.is_tensor() && !input.optional && !input.random) required.push_back(index);
   }
   if (required.empty()) {
     fail(signature, 0, "an op needs a tensor parameter that is not optional, to select its device");
@@ -138,16 +151,21 @@ Known plan_binding(Signature& signature) {
   plan_steps(signature, required, always);
 
   std::vector<Known> given(signature.input_count, always);
+  Variables ever = always.extents;
   for (std::size_t index = 0; index < signature.parameters.size(); ++index) {
     Parameter& parameter = signature.parameters[index];
     if (signature.is_output(index)) {
       if (parameter.optional) parameter.present_with = deciding_input(signature, parameter);
       check_output(signature, parameter,
                    parameter.optional ? given[parameter.present_with] : always);
-    } else if (parameter.optional) {
+      check_dynamic(signature, parameter, ever);
+    } else if (parameter.is_tensor() && (parameter.optional || parameter.random)) {
+      if (parameter.random) check_output(signature, parameter, always);
       plan_steps(signature, {index}, given[index]);
+      ever |= given[index].extents;
     }
   }
+  signature.always_bound = always.extents;
   return always;
 }
 
@@ -156,18 +174,24 @@ void check_parameters(const Signature& signature) {
   bool has_leading = false;
   for (std::size_t index = 0; index < signature.parameters.size(); ++index) {
     const Parameter& parameter = signature.parameters[index];
-    const auto& variables = signature.variables;
-    if (parameter.kind != Parameter::Kind::kInt &&
-        std::find(variables.begin(), variables.end(), parameter.name) != variables.end()) {
+    if (!parameter.is_extent() && signature.find_variable(parameter.name)) {
       fail(signature, parameter.position, "'", parameter.name,
-           "' is used as an extent, but is not an int parameter");
+           "' is used as an extent, but is not an int parameter that is always given");
     }
     if (after_default && !signature.is_output(index) && !parameter.default_value &&
-        !parameter.optional) {
+        !parameter.optional && !parameter.random) {
       fail(signature, parameter.position, "a parameter with no default follows one that has one");
     }
     if (signature.rowwise && signature.is_written(index) && !parameter.leading) {
       fail(signature, parameter.position, "under @rowwise, all that is written needs '...'");
+    }
+    if (signature.rowwise && (parameter.random || parameter.is_dynamic())) {
+      fail(signature, parameter.position, "rows that share an rng or a dyn extent are not ",
+           "independent. Remove @rowwise");
+    }
+    if (signature.broadcast && parameter.like && parameter.leading) {
+      fail(signature, parameter.position, "under @broadcast, '...' may be larger than that of the ",
+           "tensor that this is like. Write out its shape");
     }
     after_default |= parameter.default_value.has_value();
     has_leading |= parameter.leading;
@@ -183,12 +207,15 @@ void check_call(const Signature& signature, const Known& always) {
     if (argument.source == CallArgument::Source::kParameter) passed[argument.index] = true;
     if (argument.source == CallArgument::Source::kVariable && !always.extents[argument.index]) {
       fail(signature, signature.text.rfind('='), "the call passes ",
-           signature.variables[argument.index], ", which only an optional parameter determines");
+           signature.variables[argument.index],
+           ", which is dyn, or is determined only by an optional parameter");
     }
   }
   for (std::size_t index = 0; index < passed.size(); ++index) {
     const Parameter& parameter = signature.parameters[index];
-    if (passed[index] || !signature.is_written(index) || parameter.zeros) continue;
+    if (passed[index] || !signature.is_written(index) ||
+        (parameter.zeros && !parameter.is_dynamic()))
+      continue;
     fail(signature, parameter.position, "the call clause leaves out '", parameter.name,
          "', so nothing would write it");
   }

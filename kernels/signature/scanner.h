@@ -31,9 +31,26 @@ class Scanner {
   /// The next token if it is a name, or else empty.
   [[nodiscard]] std::string_view peek_name();
   std::string_view name(std::string_view what);
+  /// Consumes the name if it is next.
+  bool accept_name(std::string_view word) { return peek_name() == word && accept(word); }
 
   /// Consumes a number, `true` or `false` if one is next.
   std::optional<Literal> literal();
+
+  /// Calls `item` for each of the comma-separated items before `closer`, and consumes that.
+  template <class Item>
+  void list(std::string_view closer, const Item& item) {
+    while (!accept(closer)) {
+      item();
+      if (accept(closer)) return;
+      if (!accept(",")) fail(position(), "expected ',' or '", closer, "'");
+    }
+  }
+
+  /// Fails here unless there is room for one more than `count`.
+  void limit(std::size_t count, std::size_t most, const char* what) {
+    if (count >= most) fail(position(), "there are more than ", most, " ", what);
+  }
 
   template <class... Parts>
   [[noreturn]] void fail(std::size_t position, const Parts&... parts) const {

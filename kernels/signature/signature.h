@@ -4,6 +4,9 @@
 // so they cannot disagree.
 #pragma once
 
+#include <algorithm>
+#include <array>
+#include <bitset>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -42,27 +45,42 @@ struct Extent {
   std::vector<Term> terms;
   std::string text;
   std::size_t position = 0;
+  /// `dyn K`: one variable, whose value the kernel chooses.
+  bool dynamic = false;
+
+  /// For an extent that is one bare variable.
+  [[nodiscard]] std::size_t variable() const { return static_cast<std::size_t>(terms[0].value); }
 };
 
 /// An input or an output.
 struct Parameter {
-  enum class Kind : std::uint8_t { kTensor, kInt, kFloat, kBool };
+  enum class Kind : std::uint8_t { kTensor, kInt, kFloat, kBool, kChoice };
 
   std::string name;
   /// Of the name in Signature::text, in bytes.
   std::size_t position = 0;
   Kind kind = Kind::kTensor;
+  /// For an enumeration, an index into `choices`.
   std::optional<Literal> default_value;
+  std::vector<std::string> choices;
 
   /// A tensor has a fixed dtype, or else `variable` indexes Signature::dtype_variables.
-  /// For an int, `variable` indexes Signature::variables.
+  /// For an int that is not optional, `variable` indexes Signature::variables.
   std::optional<DType> dtype;
   std::size_t variable = 0;
 
   /// Whether the shape starts with `...`. `extents` are the axes after it.
   bool leading = false;
   std::vector<Extent> extents;
+  /// `[*]`, which has neither of those.
+  bool any_shape = false;
+  /// For an output: the input whose shape and layout it has.
+  std::optional<std::size_t> like;
 
+  /// A list of tensors of one dtype, each of any shape.
+  bool list = false;
+  /// `rng(n)`: an int64[n] that callers do not pass. It is drawn from the host's generator.
+  bool random = false;
   bool optional = false;
   bool mut = false;
   bool saved = false;
@@ -74,6 +92,15 @@ struct Parameter {
   std::size_t present_with = 0;
 
   [[nodiscard]] bool is_tensor() const { return kind == Kind::kTensor; }
+  [[nodiscard]] bool is_extent() const { return kind == Kind::kInt && !optional; }
+  [[nodiscard]] bool is_dynamic() const {
+    return std::any_of(extents.begin(), extents.end(), [](const Extent& e) { return e.dynamic; });
+  }
+
+  /// The rank in the name of a kernel whose `...` has `leading_rank` axes.
+  [[nodiscard]] std::size_t rank(std::size_t leading_rank) const {
+    return any_shape ? 1 : extents.size() + (leading ? leading_rank : 0);
+  }
 };
 
 constexpr Parameter::Kind kind_of(const Literal& literal) {
@@ -111,6 +138,10 @@ struct Signature {
   /// Extent variables and int parameters.
   std::vector<std::string> variables;
   std::vector<BindStep> bind_steps;
+  /// The variables that have a value before the kernel runs, whichever optional inputs are absent.
+  std::bitset<kMaxExtentVariables> always_bound;
+  /// Those that the kernel chooses.
+  std::vector<std::size_t> dynamic_variables;
 
   /// The kernel's name before mangling, and its arguments, whether or not there was a call clause.
   std::string symbol;
@@ -120,12 +151,17 @@ struct Signature {
   bool broadcast = false;
   std::size_t alignment = 64;
   Autocast autocast = Autocast::kPromote;
+  /// Set by `@device`: whether the kernel's own name, with no prefix, serves the CPU and CUDA.
+  std::optional<std::array<bool, 2>> devices;
+  bool has_mut = false;
+  bool has_random = false;
 
   [[nodiscard]] bool is_output(std::size_t parameter) const { return parameter >= input_count; }
   [[nodiscard]] bool is_written(std::size_t parameter) const {
     return is_output(parameter) || parameters[parameter].mut;
   }
   [[nodiscard]] std::optional<std::size_t> find(std::string_view parameter_name) const;
+  [[nodiscard]] std::optional<std::size_t> find_variable(std::string_view variable_name) const;
   /// For "grad_x", the index of `x`.
   [[nodiscard]] std::optional<std::size_t> find_differentiated(std::string_view gradient) const {
     return gradient.starts_with("grad_") ? find(gradient.substr(5)) : std::nullopt;

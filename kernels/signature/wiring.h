@@ -10,10 +10,10 @@ namespace opbridge {
 
 struct Wiring {
   struct Source {
-    /// An index into the forward's parameters.
-    std::size_t parameter = 0;
-    /// Whether it is that output's gradient, not the value itself.
-    bool gradient = false;
+    enum class Kind : std::uint8_t { kInput, kOutput, kGradient, kExtent };
+    Kind kind = Kind::kInput;
+    /// Into the forward's variables for an extent, and otherwise into its parameters.
+    std::size_t index = 0;
     /// Whether the backward can do without it.
     bool optional = false;
   };
@@ -22,6 +22,10 @@ struct Wiring {
   std::vector<Source> sources;
   /// For each input of the forward: which of the backward's returned outputs is its gradient.
   std::vector<std::optional<std::size_t>> results;
+  /// Whether the backward's tensors have `...` just where the forward's do. If the forward's rows
+  /// are independent, the backward can then run on any split of them, and what has no `...` adds
+  /// up.
+  bool follows_rows = true;
 
   [[nodiscard]] bool takes_gradient_of(std::size_t output) const;
 };

@@ -1,6 +1,6 @@
 """Compiled kernels that know nothing of PyTorch, as complete PyTorch operators."""
 
-from opbridge import _installation
+from opbridge import _installation, testing
 from opbridge._compiled import compile
 from opbridge._graph import GraphModule
 from opbridge._installation import cmake_dir, include_dir, plugin_path
@@ -21,4 +21,5 @@ __all__ = [
     "load_source",
     "ops",
     "plugin_path",
+    "testing",
 ]

@@ -1,5 +1,7 @@
 """The compiled parts of the package. Importing this loads the plugin."""
 
+import importlib.util
+import os
 from pathlib import Path
 
 import torch
@@ -34,6 +36,9 @@ def _load_plugin() -> None:
             "--force-reinstall --no-deps`; kernel modules need no rebuild."
         )
     torch.ops.load_library(plugin_path())  # type: ignore[no-untyped-call]
+    ffi = importlib.util.find_spec("tvm_ffi")
+    if ffi is not None and ffi.origin is not None:
+        torch.ops.opbridge._set_ffi_folder(os.fsencode(Path(ffi.origin).with_name("lib")))
 
 
 _load_plugin()

@@ -58,6 +58,21 @@ def test_graph_capture(lib):
 
 
 @needs_cuda
+def test_a_captured_random_op_draws_on_each_replay(lib):
+    x = torch.zeros(1, device="cuda")
+    seeded = lib.draw(x, 3)
+    torch.manual_seed(0)
+    assert torch.equal(lib.draw(x, 3), seeded)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = lib.draw(x, 3)
+    graph.replay()
+    first = y.tolist()
+    graph.replay()
+    assert len({*first, *y.tolist()}) == 6
+
+
+@needs_cuda
 def test_the_workspace_comes_from_the_caching_allocator_and_goes_back(lib):
     x = torch.zeros(2**20, device="cuda")
     torch.cuda.reset_peak_memory_stats()

@@ -8,13 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
-
-def compiled(function, backend="aot_eager", **options):
-    return torch.compile(function, backend=backend, fullgraph=True, **options)
-
-
-def leaf(*shape):
-    return torch.randn(shape, requires_grad=True)
+from support import compiled, leaf
 
 
 @pytest.mark.parametrize(

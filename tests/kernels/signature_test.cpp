@@ -10,6 +10,7 @@ namespace opbridge {
 namespace {
 
 using ::testing::ElementsAre;
+using ::testing::FieldsAre;
 using ::testing::HasSubstr;
 using testing::refusal;
 
@@ -34,6 +35,21 @@ TEST(Signature, ReadsEveryPiece) {
   EXPECT_TRUE(op.broadcast && op.alignment == 16 && op.autocast == Autocast::kLower);
   EXPECT_EQ(op.symbol, "other");
   EXPECT_EQ(op.call.size(), 6);
+}
+
+TEST(Signature, ReadsListsChoicesAndSizesThatTheKernelPicks) {
+  const Signature op = parse_signature("f", R"(
+      (xs: mut list T[*], b: T[..., D]?, how: {mean, sum} = sum, cap: float? = None, s: rng(2))
+      -> (m: bool like b, keep: int64[dyn K, 2], values: T[dyn K]))");
+
+  const auto& p = op.parameters;
+  EXPECT_TRUE(p[0].list && p[0].any_shape && p[0].mut);
+  EXPECT_THAT(p[2].choices, ElementsAre("mean", "sum"));
+  EXPECT_EQ(p[2].default_value, Literal(std::int64_t{1}));
+  EXPECT_TRUE(p[3].optional && !p[3].default_value && p[4].random);
+  EXPECT_TRUE(p[5].optional && p[5].present_with == 1 && p[5].dtype == DType::kBool);
+  EXPECT_THAT(op.dynamic_variables, ElementsAre(op.find_variable("K")));
+  EXPECT_EQ(mangle(op, false, {DType::kFloat32}, 3), "ffloat32_1int64_1int64_2float32_1");
 }
 
 TEST(Signature, SpacingAndLineEndsDoNotMatter) {
@@ -85,6 +101,28 @@ TEST(Signature, RefusesWhatNoOpCouldMean) {
       {"(x: T[N]) -> () @strided(y)", "one of the signature's tensors"},
       {"(x: T[N]) -> (y: T[N]) = g(x)", "leaves out 'y'"},
       {"(x: T[N]) -> () = g(z)", "'z' is not in the signature"},
+      {"(x: T[dyn K]) -> ()", "in an output's shape"},
+      {"(x: T[N]) -> (y: T[dyn K+1])", "one bare variable"},
+      {"(x: T[N]) -> (y: T[dyn N])", "so it is not dyn"},
+      {"(x: T[N], b: T[K]?) -> (y: T[dyn K])", "so it is not dyn"},
+      {"(x: T[N]) -> (y: T[dyn K], z: T[K])", "nothing determines K"},
+      {"(x: T[N]) -> (y: zeros T[dyn K]) = g(x)", "leaves out 'y'"},
+      {"(x: T[...]) -> (y: T[..., dyn K]) @rowwise", "Remove @rowwise"},
+      {"(x: T[...], s: rng(2)) -> () @rowwise", "Remove @rowwise"},
+      {"(x: T[N], s: rng(M)) -> ()", "nothing determines M"},
+      {"(s: rng(2)) -> ()", "needs a tensor parameter"},
+      {"(x: T[*]) -> (y: T[*])", "Write 'like x'"},
+      {"(x: T[*, N]) -> ()", "expected ']'"},
+      {"(x: list T[N]) -> ()", "'list T[*]'"},
+      {"(x: T[N]) -> (y: list T[*])", "only a parameter can be a list"},
+      {"(x: list T[*]) -> (y: like x)", "the name of a tensor parameter"},
+      {"(x: T[N], z: like x) -> ()", "only an output"},
+      {"(x: T[...], z: T[...]) -> (y: like x) @broadcast", "Write out its shape"},
+      {"(x: T[N], how: {}) -> ()", "needs a choice"},
+      {"(x: T[N], how: {a, a}) -> ()", "is repeated"},
+      {"(x: T[N], how: {a, b} = c) -> ()", "one of a, b"},
+      {"(x: T[n], n: int?) -> ()", "always given"},
+      {"(x: T[N]) -> () @device(tpu)", "cpu or cuda"},
       {"(\xc3\xa9: T[N]) -> ()", "expected a parameter's name"},
       {"(x: T[" + std::string(5000, '(') + "N", "more than 64 terms"},
       {std::string(kMaxSignatureBytes + 1, ' '), "longer than"},
@@ -100,8 +138,8 @@ TEST(Mangle, NamesTensorsInCallOrderAndLeavesOutOptionalOnes) {
   const std::string symbol = mangle(op, true, {DType::kBFloat16}, 2);
 
   EXPECT_EQ(symbol, "cuda_gbool_0bfloat16_3");
-  EXPECT_EQ(describe_symbol(op, true, symbol), "m: bool rank 0, x: bfloat16 rank 3");
-  EXPECT_EQ(describe_symbol(op, true, "cuda_g_backwardbool_0bfloat16_3"), "");
+  EXPECT_EQ(describe(demangle(op, true, symbol).value()), "m: bool rank 0, x: bfloat16 rank 3");
+  EXPECT_FALSE(demangle(op, true, "cuda_g_backwardbool_0bfloat16_3"));
 }
 
 Wiring wire_to_norm(const char* backward) {
@@ -110,17 +148,21 @@ Wiring wire_to_norm(const char* backward) {
 }
 
 TEST(Wiring, FollowsNamesNotPositions) {
-  const Wiring wiring = wire_to_norm("(k: float, y: T[N], grad_y: T[N]) -> (grad_x: T[N])");
+  const Wiring wiring = wire_to_norm("(k: float, y: T[N], grad_y: T[N], N: int) -> (grad_x: T[N])");
 
-  EXPECT_EQ(wiring.sources[0].parameter, 3);
-  EXPECT_TRUE(wiring.sources[1].parameter == 4 && !wiring.sources[1].gradient);
-  EXPECT_TRUE(wiring.sources[2].parameter == 4 && wiring.sources[2].gradient);
+  using enum Wiring::Source::Kind;
+  EXPECT_THAT(wiring.sources,
+              ElementsAre(FieldsAre(kInput, 3, false), FieldsAre(kOutput, 4, false),
+                          FieldsAre(kGradient, 4, false), FieldsAre(kExtent, 0, false)));
   EXPECT_THAT(wiring.results, ElementsAre(0, std::nullopt, std::nullopt, std::nullopt));
 }
 
 TEST(Wiring, RefusesNamesThatDoNotFit) {
   const std::pair<const char*, const char*> cases[] = {
       {"(grad_y: T[N], kk: float = 1) -> ()", "'kk' is not a parameter"},
+      {"(grad_y: T[M], N: float) -> ()", "make it an int"},
+      {"(grad_y: T[N], x: rng(2)) -> ()", "would be drawn again"},
+      {"(x: list T[*]) -> ()", "is a list"},
       {"(grad_y: T[N], k: int) -> ()", "another type"},
       {"(b: T[N]) -> ()", "may be absent"},
       {"(m: T[N]) -> ()", "is overwritten"},

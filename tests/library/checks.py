@@ -91,12 +91,3 @@ def check(name, *arguments, gradients=2, layout=LAYOUTS["compact"], scale=None):
     exact_grads = torch.autograd.grad(exact, theirs[:gradients], upstream.double())
     for grad, exact_grad in zip(grads, exact_grads, strict=True):
         assert_matches(grad, exact_grad, scale=scale)
-
-
-def allocated_bytes(work):
-    """All that `work` takes from the CPU allocator, whether or not it gives it back."""
-    activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
-        work()
-    events = profile.profiler.kineto_results.events()
-    return sum(max(event.nbytes(), 0) for event in events if event.name() == "[memory]")

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from library.checks import LAYOUTS, SPECIAL_VALUES, allocated_bytes, assert_matches, check
+from library.checks import LAYOUTS, SPECIAL_VALUES, assert_matches, check
 from opbridge import ops
+from support import allocated_bytes
 
 each_op = pytest.mark.parametrize("name", ["vadd", "swiglu"])
 

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from library.checks import LAYOUTS, SPECIAL_VALUES, allocated_bytes, check
+from library.checks import LAYOUTS, SPECIAL_VALUES, check
 from opbridge import ops
+from support import allocated_bytes
 
 
 def test_shapes(randn):

@@ -46,3 +46,20 @@ def built_module(source, *flags):
         [*compiler, "-shared", "-fPIC", *include, source, "-o", output, *flags], check=True
     )
     return output
+
+
+def allocated_bytes(work):
+    """All that `work` takes from the CPU allocator, whether or not it gives it back."""
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        work()
+    events = profile.profiler.kineto_results.events()
+    return sum(max(event.nbytes(), 0) for event in events if event.name() == "[memory]")
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, backend=backend, fullgraph=True, **options)
+
+
+def leaf(*shape):
+    return torch.randn(shape, requires_grad=True)

@@ -10,7 +10,7 @@
 #include <stdint.h>
 
 #define OPBRIDGE_ABI_MAJOR 1
-#define OPBRIDGE_ABI_MINOR 0
+#define OPBRIDGE_ABI_MINOR 1
 
 #define OPBRIDGE_VISIBLE __attribute__((visibility("default")))
 
@@ -29,11 +29,17 @@ typedef union OpbridgeValue {
 
 /* The numbers are those of TVM's classic packed functions. */
 enum OpbridgeTypeCode {
-  kOpbridgeInt = 0,   /* `integer`. A bool is 0 or 1. */
+  kOpbridgeInt = 0,   /* `integer`. A bool is 0 or 1, and a choice is its index. */
   kOpbridgeFloat = 2, /* `real` */
-  kOpbridgeNull = 4,  /* An optional tensor that is absent. */
+  kOpbridgeList = 3,  /* `pointer` is an OpbridgeList, borrowed like its tensors. Since 1.1. */
+  kOpbridgeNull = 4,  /* An optional tensor or scalar that is absent. */
   kOpbridgeTensor = 7 /* `pointer` is a DLTensor, borrowed until the kernel returns. */
 };
+
+typedef struct OpbridgeList {
+  const DLTensor* const* items;
+  int64_t count; /* At least 1. */
+} OpbridgeList;
 
 /* Handles the items [begin, end). Returns 0, or calls `set_error` and returns anything else. */
 typedef int (*OpbridgeRangeBody)(void* closure, int64_t begin, int64_t end);
@@ -61,6 +67,12 @@ typedef struct OpbridgeContext {
 
   /* Copies the UTF-8 text that explains a nonzero return. The first message wins. */
   void (*set_error)(struct OpbridgeContext* self, const char* message);
+
+  /* Since 1.1. An output with `dyn` extents arrives with those at 0. This gives it one size for
+   * each, allocates it, and updates `*output`. Call it once for each such output, from the thread
+   * that called the kernel. On failure the error is set and the result is nonzero. */
+  int (*allocate_output)(struct OpbridgeContext* self, DLTensor* output, const int64_t* sizes,
+                         int count);
 } OpbridgeContext;
 
 /* Receives the signature's parameters, then its outputs, and returns 0 on success. `result` and

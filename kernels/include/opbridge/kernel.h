@@ -7,6 +7,7 @@
 //     OPBRIDGE_EXPORT(scale, "(x: T[...], factor: float) -> (y: T[...])", float, double);
 #pragma once
 
+#include <opbridge/arguments.h>
 #include <opbridge/context.h>
 #include <opbridge/detail/manifest.h>
 #include <opbridge/detail/variant.h>

@@ -82,19 +82,6 @@ using StridedIn = Tensor<const T, Rank, true>;
 template <class T, int Rank>
 using StridedOut = Tensor<T, Rank, true>;
 
-/// For an argument marked `?`, as in `Optional<In<T, 1>>`. When absent it is false and `data()` is
-/// null.
-template <class View>
-class Optional : public View {
- public:
-  Optional() = default;
-  OPBRIDGE_HOST_DEVICE explicit Optional(const View& view) : View(view), present_(true) {}
-  OPBRIDGE_HOST_DEVICE explicit operator bool() const { return present_; }
-
- private:
-  bool present_ = false;
-};
-
 /// Specialise this to use an element type of your own, such as a float8 struct.
 template <class T>
 struct DTypeOf;

@@ -19,6 +19,13 @@ void twice(Context context, In<T, 1> x, bool should_fail, Out<T, 1> y) {
   scale_kernel<<<blocks, 256, 0, stream>>>(staged, 0.5F, y.data(), x.numel());
 }
 
+static void draw(Context context, In<float, 1> /*x*/, int64_t count, In<int64_t, 1> state,
+                 Dyn<int64_t, 1> y) {
+  cudaMemcpyAsync(y.allocate(count).data(), state.data(), count * sizeof(int64_t),
+                  cudaMemcpyDeviceToDevice, static_cast<cudaStream_t>(context.stream()));
+}
+
+OPBRIDGE_EXPORT_CUDA(draw, "(x: T[*], count: int, state: rng(count)) -> (y: int64[dyn K])");
 OPBRIDGE_EXPORT_CUDA(twice, "(x: T[...], should_fail: bool = false) -> (y: T[...])", float);
 OPBRIDGE_EXPORT_CUDA(twice, "twice_backward(grad_y: T[...], should_fail: bool) -> (grad_x: T[...])",
                      float);

@@ -19,8 +19,9 @@ struct ArgumentRecord {
   const char* kind;
   DLDataType dtype = {};
   int rank = 0;
-  bool optional = false;
   bool strided = false;
+  bool optional = false;
+  bool list = false;
 };
 
 struct VariantRecord {
@@ -96,10 +97,12 @@ class __attribute__((visibility("hidden"))) ManifestWriter {
   [[gnu::cold]] void write(const VariantRecord& variant) {
     for (int index = 0; index < variant.argument_count; ++index) {
       const ArgumentRecord& argument = variant.arguments[index];
-      std::fprintf(out_, R"(%s{"kind":"%s","dtype":[%d,%d],"rank":%d,"optional":%s,"strided":%s})",
+      std::fprintf(out_,
+                   R"(%s{"kind":"%s","dtype":[%d,%d],"rank":%d,"optional":%s,"strided":%s,)"
+                   R"("list":%s})",
                    index == 0 ? "" : ",", argument.kind, argument.dtype.code, argument.dtype.bits,
                    argument.rank, argument.optional ? "true" : "false",
-                   argument.strided ? "true" : "false");
+                   argument.strided ? "true" : "false", argument.list ? "true" : "false");
     }
   }
 

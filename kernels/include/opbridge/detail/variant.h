@@ -3,6 +3,7 @@
 // The loader holds that description against the signature, so the wrapper checks only the count.
 #pragma once
 
+#include <opbridge/arguments.h>
 #include <opbridge/context.h>
 #include <opbridge/detail/manifest.h>
 #include <opbridge/tensor.h>
@@ -14,55 +15,77 @@ namespace opbridge {
 inline namespace OPBRIDGE_TARGET {
 namespace detail {
 
+/// One packed argument.
+struct Packed {
+  OpbridgeValue value;
+  int code;
+  OpbridgeContext* host;
+};
+
 template <class T>
 struct Parameter {
   static_assert(sizeof(T) == 0,
                 "a kernel takes an optional leading Context, then only In, Out, StridedIn, "
-                "StridedOut, Optional, int64_t, double, float and bool");
+                "StridedOut, Optional, List, Dyn, int64_t, double, float, bool and enumerations");
 };
 
-template <>
-struct Parameter<int64_t> {
-  static constexpr ArgumentRecord kRecord{"int"};
-  static int64_t unpack(OpbridgeValue value) { return value.integer; }
+template <class T>
+  requires(std::is_same_v<T, int64_t> || std::is_enum_v<T>)
+struct Parameter<T> {
+  static constexpr ArgumentRecord kRecord{std::is_enum_v<T> ? "choice" : "int"};
+  static T unpack(Packed packed) { return static_cast<T>(packed.value.integer); }
 };
 
 template <>
 struct Parameter<bool> {
   static constexpr ArgumentRecord kRecord{"bool"};
-  static bool unpack(OpbridgeValue value) { return value.integer != 0; }
+  static bool unpack(Packed packed) { return packed.value.integer != 0; }
 };
 
-template <>
-struct Parameter<double> {
+template <class T>
+  requires(std::is_same_v<T, double> || std::is_same_v<T, float>)
+struct Parameter<T> {
   static constexpr ArgumentRecord kRecord{"float"};
-  static double unpack(OpbridgeValue value) { return value.real; }
-};
-
-template <>
-struct Parameter<float> {
-  static constexpr ArgumentRecord kRecord{"float"};
-  static float unpack(OpbridgeValue value) { return static_cast<float>(value.real); }
+  static T unpack(Packed packed) { return static_cast<T>(packed.value.real); }
 };
 
 template <class T, int Rank, bool IsStrided>
 struct Parameter<Tensor<T, Rank, IsStrided>> {
   static constexpr ArgumentRecord kRecord{std::is_const_v<T> ? "in" : "out",
-                                          DTypeOf<std::remove_const_t<T>>::kValue, Rank, false,
-                                          IsStrided};
-  static Tensor<T, Rank, IsStrided> unpack(OpbridgeValue value) {
-    const auto* tensor = static_cast<const DLTensor*>(value.pointer);
-    return {static_cast<T*>(tensor->data), tensor->shape, tensor->strides};
+                                          DTypeOf<std::remove_const_t<T>>::kValue, Rank, IsStrided};
+  static Tensor<T, Rank, IsStrided> unpack(Packed packed) {
+    return view_of<Tensor<T, Rank, IsStrided>>(*static_cast<const DLTensor*>(packed.value.pointer));
+  }
+};
+
+constexpr ArgumentRecord marked(ArgumentRecord record, bool ArgumentRecord::* flag) {
+  record.*flag = true;
+  return record;
+}
+
+template <class Value>
+struct Parameter<Optional<Value>> {
+  static constexpr ArgumentRecord kRecord =
+      marked(Parameter<Value>::kRecord, &ArgumentRecord::optional);
+  static Optional<Value> unpack(Packed packed) {
+    return packed.code == kOpbridgeNull ? Optional<Value>()
+                                        : Optional<Value>(Parameter<Value>::unpack(packed));
   }
 };
 
 template <class View>
-struct Parameter<Optional<View>> {
-  using Present = Parameter<View>;
-  static constexpr ArgumentRecord kRecord{Present::kRecord.kind, Present::kRecord.dtype,
-                                          View::kRank, true, View::kIsStrided};
-  static Optional<View> unpack(OpbridgeValue value) {
-    return value.pointer == nullptr ? Optional<View>() : Optional<View>(Present::unpack(value));
+struct Parameter<List<View>> {
+  static constexpr ArgumentRecord kRecord = marked(Parameter<View>::kRecord, &ArgumentRecord::list);
+  static List<View> unpack(Packed packed) {
+    return List<View>(*static_cast<const OpbridgeList*>(packed.value.pointer));
+  }
+};
+
+template <class T, int Rank>
+struct Parameter<Dyn<T, Rank>> {
+  static constexpr ArgumentRecord kRecord{"dyn", DTypeOf<T>::kValue, Rank};
+  static Dyn<T, Rank> unpack(Packed packed) {
+    return {packed.host, static_cast<DLTensor*>(packed.value.pointer)};
   }
 };
 
@@ -73,22 +96,24 @@ struct Wrapper {
                                                             {""}};
 
   template <size_t... Index>
-  static void call([[maybe_unused]] Context context, [[maybe_unused]] const OpbridgeValue* values,
+  static void call([[maybe_unused]] OpbridgeContext* host,
+                   [[maybe_unused]] const OpbridgeValue* values, [[maybe_unused]] const int* codes,
                    std::index_sequence<Index...> /*indices*/) {
     if constexpr (TakesContext) {
-      Function(context, Parameter<Parameters>::unpack(values[Index])...);
+      Function(Context(host),
+               Parameter<Parameters>::unpack({values[Index], codes[Index], host})...);
     } else {
-      Function(Parameter<Parameters>::unpack(values[Index])...);
+      Function(Parameter<Parameters>::unpack({values[Index], codes[Index], host})...);
     }
   }
 
-  static int kernel(OpbridgeValue* values, int* /*codes*/, int count, OpbridgeValue* /*result*/,
+  static int kernel(OpbridgeValue* values, int* codes, int count, OpbridgeValue* /*result*/,
                     int* /*result_code*/, void* context) noexcept {
     auto* host = static_cast<OpbridgeContext*>(context);
     if (host == nullptr) return -1;
     return guard(host, [&] {
       if (count != kCount) fail("the kernel takes %d arguments, but got %d", kCount, count);
-      call(Context(host), values, std::index_sequence_for<Parameters...>{});
+      call(host, values, codes, std::index_sequence_for<Parameters...>{});
     });
   }
 

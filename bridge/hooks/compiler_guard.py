@@ -1,18 +1,20 @@
-"""Run by the plugin after each load. It cannot import opbridge, which may not be installed."""
+"""Keeps torch.compile from running code that it made for earlier signatures."""
 
 import gc
+import json
 import sys
 from typing import Any, NoReturn
 
 _MARK = "+opbridge-"
 
 
-def after_load(digest: str, reloaded: bool) -> None:
+def after_load(state: str) -> None:
     torch = sys.modules.get("torch")
     if torch is None:
         return
-    _extend_cache_key(torch.compiler.config, digest)
-    if reloaded and "torch._dynamo" in sys.modules:
+    facts = json.loads(state)
+    _extend_cache_key(torch.compiler.config, facts["digest"])
+    if facts["reloaded"] and "torch._dynamo" in sys.modules:
         torch.compiler.reset()
         _stop_pending_backwards()
 

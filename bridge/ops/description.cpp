@@ -1,0 +1,91 @@
+#include "bridge/ops/description.h"
+
+namespace opbridge {
+namespace {
+
+using Json = nlohmann::json;
+
+/// An axis is named only if a test may resize it alone: a bare variable that no arithmetic uses.
+Json free_axes(const Signature& signature, const Parameter& tensor) {
+  std::set<std::string> tied;
+  for (const Parameter& input : std::span(signature.parameters).first(signature.input_count)) {
+    tied.insert(input.name);
+    for (const Extent& extent : input.extents) {
+      for (const Extent::Term& term : extent.terms) {
+        if (term.op == Extent::Op::kVariable && extent.terms.size() > 1)
+          tied.insert(signature.variables[term.value]);
+      }
+    }
+  }
+  Json axes = Json::array();
+  for (const Extent& extent : tensor.extents) {
+    const bool is_free = signature.find_variable(extent.text) && !tied.contains(extent.text);
+    axes.push_back(is_free ? Json(extent.text) : Json());
+  }
+  return axes;
+}
+
+Json variants_of(const Definition& definition) {
+  Json variants = Json::array();
+  for (const auto& [cuda, tensors] : definition.variants.list()) {
+    Json dtypes = Json::object();
+    for (const NamedTensor& named : tensors) {
+      if (!named.tensor->dtype)
+        dtypes[definition.signature.dtype_variables[named.tensor->variable]] = name_of(named.dtype);
+    }
+    const Json variant{{"device", cuda ? "cuda" : "cpu"}, {"dtypes", dtypes}};
+    if (std::ranges::count(variants, variant) == 0) variants.push_back(variant);
+  }
+  return variants;
+}
+
+}  // namespace
+
+// A tensor with `...` is given as its count of other axes.
+Json describe_for_hooks(const Definition& definition, const Declaration& declaration) {
+  const Signature& signature = definition.signature;
+  Json op{{"name", declaration.schema.name()},
+          {"sized_twin", declaration.sized_twin},
+          {"dynamic_count", signature.dynamic_variables.size()},
+          {"broadcast", signature.broadcast},
+          {"splits_rows", definition.splits_rows},
+          {"inputs", Json::array()},
+          {"outputs", Json::array()}};
+  for (std::size_t index = 0; index < signature.parameters.size(); ++index) {
+    const Parameter& parameter = signature.parameters[index];
+    if (parameter.saved && !declaration.returns_saved) continue;
+    op[signature.is_output(index) ? "outputs" : "inputs"].push_back(
+        parameter.leading ? Json(parameter.extents.size()) : nullptr);
+  }
+  return op;
+}
+
+Json describe_for_tests(const Definition& definition) {
+  const Signature& signature = definition.signature;
+  const bool has_backward = definition.backward != nullptr;
+  Json op{{"rowwise", signature.rowwise},
+          {"variants", variants_of(definition)},
+          {"inputs", Json::array()},
+          {"outputs", Json::array()}};
+  for (std::size_t index = 0; index < signature.parameters.size(); ++index) {
+    const Parameter& parameter = signature.parameters[index];
+    if (parameter.saved || parameter.random) continue;
+    const bool is_output = signature.is_output(index);
+    const bool has_variable = parameter.is_tensor() && !parameter.dtype;
+    const bool has_gradient = has_backward && !parameter.nograd && !parameter.mut &&
+                              (is_output ? definition.wiring.takes_gradient_of(index)
+                                         : definition.wiring.results[index].has_value());
+    op[is_output ? "outputs" : "inputs"].push_back(
+        {{"name", parameter.name},
+         {"dtype_variable",
+          has_variable ? Json(signature.dtype_variables[parameter.variable]) : Json()},
+         {"leading", parameter.leading},
+         {"any_shape", parameter.any_shape},
+         {"axes", free_axes(signature, parameter)},
+         {"mut", parameter.mut},
+         {"has_gradient", has_gradient}});
+  }
+  return op;
+}
+
+}  // namespace opbridge

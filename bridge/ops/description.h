@@ -1,0 +1,17 @@
+// What Python needs to know of an op's signature.
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include "bridge/ops/schema.h"
+
+namespace opbridge {
+
+/// For the scripts of bridge/hooks, about one of the dispatcher's ops.
+[[nodiscard]] nlohmann::json describe_for_hooks(const Definition& definition,
+                                                const Declaration& declaration);
+
+/// For opbridge.testing, about the op as its callers see it.
+[[nodiscard]] nlohmann::json describe_for_tests(const Definition& definition);
+
+}  // namespace opbridge

@@ -1,0 +1,28 @@
+// The one kernel of an op with `rng` parameters: draws them, and calls the private op that takes
+// them.
+//
+// The draw is PyTorch's own op, so seeding, checkpointing, vmap's randomness and CUDA graphs all
+// treat it as such. A compiler would merge two calls of a random op that it does not know.
+#include <ATen/ops/randint.h>
+
+#include "bridge/ops/bound_call.h"
+
+namespace opbridge {
+
+void run_random(const Invocation& call) {
+  // A kernel may add a count of elements to a value without overflow.
+  constexpr std::int64_t kEnd = std::int64_t{1} << 62;
+  const auto inputs = std::span(call.signature().parameters).first(call.signature().input_count);
+  for (std::size_t back = 0; back < inputs.size(); ++back) {
+    if (inputs.rbegin()[back].random) call.stack.emplace(call.stack.end() - back);
+  }
+  const BoundCall<SymbolicSizes> bound(call);
+  const auto options = at::TensorOptions(c10::kLong).device(bound.device());
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    if (!inputs[index].random) continue;
+    call.inputs()[index] = at::randint_symint(0, kEnd, bound.shape_of(inputs[index]), options);
+  }
+  call.definition.op->handle->callBoxed(call.stack);
+}
+
+}  // namespace opbridge

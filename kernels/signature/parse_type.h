@@ -1,0 +1,12 @@
+// The grammar of what follows a parameter's colon: scalars, dtypes, shapes and extents.
+#pragma once
+
+#include "kernels/signature/scanner.h"
+#include "kernels/signature/signature.h"
+
+namespace opbridge {
+
+/// Fills in `parameter`, which is not yet in `signature`, and adds the variables that it names.
+void parse_type(Scanner& in, Signature& signature, Parameter& parameter, bool is_output);
+
+}  // namespace opbridge

@@ -1,0 +1,198 @@
+"""What each of two gloo ranks runs. It saves a result or a traceback for every scenario."""
+
+import copy
+import datetime
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import opbridge
+from opbridge import ops
+
+ROOT = Path(__file__).parents[2]
+SCENARIOS = {}
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+class Block(nn.Module):
+    def __init__(self, softplus):
+        super().__init__()
+        self.softplus = softplus
+        self.gain = nn.Parameter(torch.rand(6))
+        self.gate, self.up = nn.Linear(6, 6), nn.Linear(6, 6)
+
+    def forward(self, x):
+        normed = ops.rms_norm(x, self.gain)
+        return x + ops.swiglu(self.gate(normed), self.softplus(self.up(normed)))
+
+
+def make_model():
+    """Each rank builds the module, into a cache that starts empty."""
+    lib = opbridge.load_source(ROOT / "examples/softplus/softplus.cpp", namespace="ranks")
+    return nn.Sequential(Block(lib.softplus), Block(lib.softplus))
+
+
+def train(model, rows):
+    """The weights after three steps on these rows of each batch."""
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    random = torch.Generator().manual_seed(1)
+    for _ in range(3):
+        x, target = torch.randn(8, 6, generator=random), torch.randint(6, [8], generator=random)
+        ops.cross_entropy(model(x[rows]), target[rows]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [whole(parameter.detach()) for parameter in model.parameters()]
+
+
+def whole(x):
+    return x.full_tensor() if hasattr(x, "full_tensor") else x
+
+
+def assert_trains_as_one_process(wrap):
+    model = make_model()
+    expected = train(copy.deepcopy(model), slice(None))
+    torch.testing.assert_close(train(wrap(model), slice(dist.get_rank(), None, 2)), expected)
+
+
+def shard_fully(model):
+    from torch.distributed.fsdp import fully_shard
+
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh())
+    return model
+
+
+@scenario
+def ddp():
+    assert_trains_as_one_process(nn.parallel.DistributedDataParallel)
+
+
+@scenario
+def fsdp():
+    assert_trains_as_one_process(shard_fully)
+
+
+def mesh():
+    return dist.device_mesh.init_device_mesh("cpu", [2])
+
+
+def spread(x, dim=None):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    placement = Replicate() if dim is None else Shard(dim)
+    return distribute_tensor(x.detach().clone(), mesh(), [placement]).requires_grad_(
+        x.requires_grad
+    )
+
+
+def assert_matches_unsharded(function, tensors, dims, *, local):
+    """If `local`, neither the forward nor the backward may communicate."""
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    expected = function(*tensors)
+    upstream = torch.randn_like(expected)
+    sharded = list(map(spread, tensors, dims))
+    placement = function(*sharded).placements[0]
+    sharded_upstream = spread(upstream, getattr(placement, "dim", None))
+
+    def gradients(y, inputs, seed):
+        return torch.autograd.grad(y, [x for x in inputs if x.requires_grad], seed)
+
+    with CommDebugMode() as communication:
+        actual = function(*sharded)
+        grads = gradients(actual, sharded, sharded_upstream)
+    assert (communication.get_total_counts() == 0) == local
+    assert placement.is_shard() == local
+    torch.testing.assert_close(
+        [*map(whole, (actual, *grads))], [expected, *gradients(expected, tensors, upstream)]
+    )
+
+
+def leaf(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+@scenario
+def rows_stay_on_their_ranks():
+    for shape, dim in ((4, 3, 6), 0), ((4, 3, 6), 1), ((1, 5, 6), 1):
+        assert_matches_unsharded(ops.rms_norm, [leaf(*shape), leaf(6)], [dim, None], local=True)
+    assert_matches_unsharded(ops.swiglu, [leaf(5, 4), leaf(5, 4)], [None, 1], local=True)
+    assert_matches_unsharded(ops.vadd, [leaf(5, 4), torch.randn(1, 4)], [0, None], local=True)
+    assert_matches_unsharded(ops.vadd, [leaf(5, 4), leaf(4)], [0, None], local=True)
+
+
+@scenario
+def other_shardings_are_gathered():
+    assert_matches_unsharded(ops.rms_norm, [leaf(4, 6), leaf(6)], [1, 0], local=False)
+    assert_matches_unsharded(
+        ops.cross_entropy, [leaf(5, 6), torch.randint(6, [5])], [0, 0], local=False
+    )
+
+
+@scenario
+def partial_sums_are_reduced_first():
+    a, b, gain = torch.randn(4, 6), torch.randn(6, 5), torch.randn(5)
+    actual = ops.rms_norm(spread(a, 1) @ spread(b, 0), spread(gain))
+    torch.testing.assert_close(whole(actual), ops.rms_norm(a @ b, gain))
+
+
+@scenario
+def writes_in_place():
+    for dims in [0, 0, 0, 0], [0, 1, None, 1], [None, 0, None, None]:
+        tensors = list(torch.rand(4, 5, 3))
+        sharded = list(map(spread, tensors, dims))
+        for arguments in tensors, sharded:
+            ops.adamw_step_(*arguments, 1, lr=0.1)
+        torch.testing.assert_close(list(map(whole, sharded)), tensors)
+
+
+@scenario
+def compiled_dtensors():
+    x, gain = leaf(4, 6), leaf(6)
+    sharded = spread(x, 0), spread(gain)
+    torch.compile(ops.rms_norm, backend="aot_eager", fullgraph=True)(
+        *sharded
+    ).square().sum().backward()
+    expected = torch.autograd.grad(ops.rms_norm(x, gain).square().sum(), (x, gain))
+    torch.testing.assert_close([whole(x.grad) for x in sharded], list(expected))
+
+
+@scenario
+def mistakes_raise():
+    with pytest.raises(RuntimeError, match="must all be DTensors"):
+        ops.rms_norm(spread(torch.ones(2, 3), 0), torch.ones(3))
+    with pytest.raises(RuntimeError, match=r"'\.\.\.' differs"):
+        ops.swiglu(spread(torch.ones(2, 3), 0), spread(torch.ones(1, 3)))
+
+
+def main():
+    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
+    assert "torch.distributed.tensor" not in sys.modules, "it should not be imported for nothing"
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), 2, rank
+    )
+    for name, run in SCENARIOS.items():
+        torch.manual_seed(0)
+        try:
+            run()
+            outcome = "passed"
+        except BaseException:
+            outcome = traceback.format_exc()
+        (folder / f"{name}.{rank}").write_text(outcome)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
