@@ -63,7 +63,21 @@ def test_checkpointed_bundled_ops_and_dropout(interfaces):
     )
 
 
+@pytest.mark.parametrize("record", [False, True])
+def test_the_backend_under_checkpointing(record):
+    def block(x, weight):
+        return ops.swiglu(ops.rms_norm(x.sin(), weight), x).tanh()
+
+    def model(x, weight):
+        return checkpoint(block, x, weight, use_reentrant=False).sum()
+
+    leaves = leaf(2, 8), leaf(8)
+    loss = torch.compile(model, backend="opbridge", fullgraph=True)(*leaves)
+    backward(loss, fullgraph=False) if record else loss.backward()
+    assert_close(tuple(x.grad for x in leaves), torch.autograd.grad(block(*leaves).sum(), leaves))
+
+
 def test_a_missing_backward_raises(calculus):
     x = leaf(2)
     with pytest.raises(RuntimeError, match=r"calculus::no_rule: .* has no backward"):
-        backward((calculus.no_rule(x) + x).sum())
+        backward((calculus.no_rule(x) + x).sum(), fullgraph=False)

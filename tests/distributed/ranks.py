@@ -82,6 +82,40 @@ def fsdp():
     assert_trains_as_one_process(shard_fully)
 
 
+def compiled_blocks(model):
+    for block in model:
+        block.compile(backend="opbridge", fullgraph=True)
+    return model
+
+
+@scenario
+def ddp_round_compiled_blocks():
+    assert_trains_as_one_process(
+        lambda model: nn.parallel.DistributedDataParallel(compiled_blocks(model))
+    )
+
+
+@scenario
+def compiled_ddp():
+    assert_trains_as_one_process(
+        lambda model: torch.compile(nn.parallel.DistributedDataParallel(model), backend="opbridge")
+    )
+
+
+@scenario
+def fsdp_round_compiled_blocks():
+    assert_trains_as_one_process(lambda model: shard_fully(compiled_blocks(model)))
+
+
+@scenario
+def a_graph_reads_the_weights_that_fsdp_gathers():
+    model, x = make_model(), torch.randn(4, 6)
+    with torch.no_grad():
+        expected = model(x)
+        graphs = nn.Sequential(*(opbridge.compile(block, x) for block in model))
+        torch.testing.assert_close(shard_fully(graphs)(x), expected)
+
+
 def mesh():
     return dist.device_mesh.init_device_mesh("cpu", [2])
 
