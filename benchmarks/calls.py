@@ -67,6 +67,14 @@ TORCH_LIBRARY(by_hand, library) {
 """
 
 
+FOREIGN = """
+void times(tvm::ffi::TensorView a, tvm::ffi::TensorView b, tvm::ffi::TensorView c) {
+  auto *p = static_cast<float*>(a.data_ptr()), *q = static_cast<float*>(b.data_ptr());
+  for (int64_t i = 0; i < c.numel(); ++i) static_cast<float*>(c.data_ptr())[i] = p[i] * q[i];
+}
+"""
+
+
 def build_ours(folder: Path) -> tuple[opbridge.Library, float]:
     (folder / "mul.cpp").write_text(OURS)
     seconds = []
@@ -120,6 +128,36 @@ def time_calls(routes: dict[str, Any], *, grad: bool, backward: bool = False) ->
     return {name: seconds * 1e6 for name, seconds in times.items()}
 
 
+def report_ffi() -> None:
+    import tvm_ffi.cpp
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = tvm_ffi.cpp.build_inline(
+            "times", cpp_sources=FOREIGN, functions="times", build_directory=folder
+        )
+        kernel = tvm_ffi.load_module(path).times
+        signature = "(a: float32[...], b: float32[...]) -> (c: float32[...])"
+        lib = opbridge.load(path, namespace="foreign", ops={"times": signature})
+
+    def direct(a: Tensor, b: Tensor) -> Tensor:
+        c = torch.empty_like(a)
+        kernel(a, b, c)
+        return c
+
+    routes = {
+        "opbridge `lib.op`": lib.times,
+        "Called directly, with `empty_like`": direct,
+        "The same in a Python `custom_op`": torch.library.custom_op(
+            "in_python::foreign", direct, mutates_args=()
+        ),
+    }
+    times = time_calls(routes, grad=False)
+    rows = [[name, cost, cost / times["opbridge `lib.op`"]] for name, cost in times.items()]
+    print_table(
+        "One call of a tvm-ffi kernel", ["Route", "Time (µs)", "Speed-up from opbridge"], rows
+    )
+
+
 def report_cuda() -> None:
     a, b = torch.randn(2, 8, device="cuda")
     routes: dict[str, Any] = {
@@ -169,6 +207,7 @@ def report_cpu() -> None:
         ["`opbridge.load_source`", "`cpp_extension.load_inline`", "Speed-up"],
         [[our_seconds, their_seconds, their_seconds / our_seconds]],
     )
+    report_ffi()
 
 
 def main() -> None:

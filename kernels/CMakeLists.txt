@@ -8,6 +8,7 @@ add_library(opbridge_kernels STATIC ${sources})
 set_target_properties(opbridge_kernels PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_include_directories(opbridge_kernels PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(opbridge_kernels PUBLIC opbridge::kit ${CMAKE_DL_LIBS} PRIVATE opbridge_json)
+opbridge_compile_by_folder(opbridge_kernels)
 
 if(OPBRIDGE_BUILD_LIBRARY)
   add_subdirectory(library)

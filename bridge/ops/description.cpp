@@ -29,7 +29,7 @@ Json variants_of(const Definition& definition) {
   Json variants = Json::array();
   for (const auto& [cuda, tensors] : definition.variants.list()) {
     Json dtypes = Json::object();
-    for (const NamedTensor& named : tensors) {
+    for (const MangledTensor& named : tensors) {
       if (!named.tensor->dtype)
         dtypes[definition.signature.dtype_variables[named.tensor->variable]] = name_of(named.dtype);
     }

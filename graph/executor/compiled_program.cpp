@@ -14,7 +14,7 @@
 namespace opbridge {
 namespace {
 
-constexpr std::string_view kGraphSection = "compiled/graph";
+constexpr std::string_view kJsonSection = "compiled/graph";
 constexpr std::string_view kConstantsSection = "compiled/constants";
 constexpr std::string_view kOpsSection = "compiled/ops";
 constexpr std::size_t kMostPlans = 64;
@@ -30,7 +30,7 @@ std::shared_ptr<ArenaPool> shared_arenas() {
 }
 
 CompiledProgram::Imported read_imported(const Bundle& bundle, const Host& host) {
-  CompiledProgram::Imported imported{bundle.section(kGraphSection).read_all()};
+  CompiledProgram::Imported imported{bundle.section(kJsonSection).read_all()};
   BinaryReader reader(bundle.section(kConstantsSection));
   for (std::size_t left = reader.count(sizeof(std::uint64_t), "the constants"); left != 0; --left) {
     const Source data = reader.skip_string("a constant");
@@ -73,7 +73,7 @@ Graph CompiledProgram::outline(const Bundle& bundle) {
   BinaryReader reader(bundle.section(kConstantsSection));
   std::vector<std::size_t> bytes(reader.count(sizeof(std::uint64_t), "the constants"));
   for (std::size_t& size : bytes) size = reader.skip_string("a constant").size();
-  return read_graph(bundle.section(kGraphSection).read_all(), std::vector<Constant>(bytes.size()),
+  return read_graph(bundle.section(kJsonSection).read_all(), std::vector<Constant>(bytes.size()),
                     bytes, bundle.name());
 }
 
@@ -174,7 +174,7 @@ std::shared_ptr<const Executor> CompiledProgram::executor_for(
 }
 
 void CompiledProgram::write(BundleWriter& writer) const {
-  writer.section(kGraphSection).borrow(imported_.json);
+  writer.section(kJsonSection).borrow(imported_.json);
   BinaryWriter& constants = writer.section(kConstantsSection);
   constants.number(imported_.constants.size());
   for (std::size_t at = 0; at < imported_.constants.size(); ++at) {

@@ -48,7 +48,7 @@ class Variants {
 
   struct Listed {
     bool cuda;
-    std::vector<NamedTensor> tensors;
+    std::vector<MangledTensor> tensors;
   };
 
   /// All the module's kernels for this op.

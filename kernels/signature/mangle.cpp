@@ -32,12 +32,12 @@ std::string mangle(const Signature& signature, bool cuda, const DTypeChoice& dty
   return symbol;
 }
 
-std::optional<std::vector<NamedTensor>> demangle(const Signature& signature, bool cuda,
-                                                 std::string_view symbol) {
+std::optional<std::vector<MangledTensor>> demangle(const Signature& signature, bool cuda,
+                                                   std::string_view symbol) {
   const std::string prefix = bare_name(signature, cuda);
   if (!symbol.starts_with(prefix)) return std::nullopt;
   symbol.remove_prefix(prefix.size());
-  std::vector<NamedTensor> found;
+  std::vector<MangledTensor> found;
   if (symbol.empty()) return found;
   for (const Parameter* tensor : named_tensors(signature)) {
     const auto* dtype = std::find_if(kDTypes.begin(), kDTypes.end(), [&](const DTypeInfo& info) {
@@ -53,7 +53,7 @@ std::optional<std::vector<NamedTensor>> demangle(const Signature& signature, boo
   return symbol.empty() ? std::optional(found) : std::nullopt;
 }
 
-std::string describe(const std::vector<NamedTensor>& tensors) {
+std::string describe(const std::vector<MangledTensor>& tensors) {
   std::vector<std::string> parts;
   parts.reserve(tensors.size());
   for (const auto& [tensor, dtype, rank] : tensors)

@@ -23,7 +23,7 @@ using DTypeChoice = std::array<DType, kMaxDTypeVariables>;
 [[nodiscard]] std::string mangle(const Signature& signature, bool cuda, const DTypeChoice& dtypes,
                                  std::size_t leading_rank);
 
-struct NamedTensor {
+struct MangledTensor {
   const Parameter* tensor;
   DType dtype;
   std::string rank;
@@ -31,10 +31,11 @@ struct NamedTensor {
 
 /// The tensors in a symbol that `mangle` could give for this op, and none for its bare name. Empty
 /// for any other symbol.
-[[nodiscard]] std::optional<std::vector<NamedTensor>> demangle(const Signature& signature,
-                                                               bool cuda, std::string_view symbol);
+[[nodiscard]] std::optional<std::vector<MangledTensor>> demangle(const Signature& signature,
+                                                                 bool cuda,
+                                                                 std::string_view symbol);
 
 /// As "a: float32 rank 1, b: ...".
-[[nodiscard]] std::string describe(const std::vector<NamedTensor>& tensors);
+[[nodiscard]] std::string describe(const std::vector<MangledTensor>& tensors);
 
 }  // namespace opbridge

@@ -8,7 +8,7 @@ namespace opbridge {
 namespace {
 
 template <class... Parts>
-[[noreturn]] void fail(const Signature& backward, const Parameter& at, const Parts&... parts) {
+[[noreturn]] void fail_at(const Signature& backward, const Parameter& at, const Parts&... parts) {
   refuse_at(backward.name, backward.text, at.position, concat("'", at.name, "' ", parts...));
 }
 
@@ -21,10 +21,10 @@ bool has_the_rows_of(const Parameter& a, const Parameter& b) {
 Wiring::Source extent_source(const Signature& forward, const Signature& backward,
                              const Parameter& input, std::size_t variable) {
   if (!input.is_extent())
-    fail(backward, input, "is an extent of ", forward.name, ", so make it an int");
+    fail_at(backward, input, "is an extent of ", forward.name, ", so make it an int");
   if (!forward.always_bound[variable]) {
-    fail(backward, input, "is dyn or may be unknown in ", forward.name,
-         "; take it from a tensor's shape");
+    fail_at(backward, input, "is dyn or may be unknown in ", forward.name,
+            "; take it from a tensor's shape");
   }
   return {Kind::kExtent, variable};
 }
@@ -38,29 +38,31 @@ Wiring::Source source_of(const Signature& forward, const Signature& backward,
     if (const auto variable = forward.find_variable(input.name)) {
       return extent_source(forward, backward, input, *variable);
     }
-    fail(backward, input, "is not a parameter, an output or an extent of ", forward.name,
-         ", nor grad_ and an output's name");
+    fail_at(backward, input, "is not a parameter, an output or an extent of ", forward.name,
+            ", nor grad_ and an output's name");
   }
   if (value && gradient) {
-    fail(backward, input, "could be a gradient or a parameter of ", forward.name, "; rename that");
+    fail_at(backward, input, "could be a gradient or a parameter of ", forward.name,
+            "; rename that");
   }
   const std::size_t index = value.value_or(differentiated.value_or(0));
   const Kind kind = gradient                   ? Kind::kGradient
                     : forward.is_output(index) ? Kind::kOutput
                                                : Kind::kInput;
   const Parameter& origin = forward.parameters[index];
-  if (origin.list || input.list) fail(backward, input, "is a list, which a backward cannot take");
-  if (input.random) fail(backward, input, "would be drawn again. Write it as int64[n]");
+  if (origin.list || input.list)
+    fail_at(backward, input, "is a list, which a backward cannot take");
+  if (input.random) fail_at(backward, input, "would be drawn again. Write it as int64[n]");
   if (origin.kind != input.kind || origin.choices != input.choices) {
-    fail(backward, input, "has another type in ", forward.name);
+    fail_at(backward, input, "has another type in ", forward.name);
   }
   if (origin.optional && !input.optional) {
-    fail(backward, input, "may be absent in ", forward.name, ", so mark it with '?'");
+    fail_at(backward, input, "may be absent in ", forward.name, ", so mark it with '?'");
   }
   if (origin.mut) {
-    fail(backward, input, "is overwritten by ", forward.name, "; keep it in a saved output");
+    fail_at(backward, input, "is overwritten by ", forward.name, "; keep it in a saved output");
   }
-  if (input.mut) fail(backward, input, "belongs to autograd, so it cannot be mut");
+  if (input.mut) fail_at(backward, input, "belongs to autograd, so it cannot be mut");
   return {kind, index, input.optional};
 }
 
@@ -88,8 +90,8 @@ Wiring wire(const Signature& forward, const Signature& backward) {
       const std::optional<std::size_t> input = forward.find_differentiated(parameter.name);
       if (!input || forward.is_output(*input) || !forward.parameters[*input].is_tensor() ||
           forward.parameters[*input].list) {
-        fail(backward, parameter, "is not grad_ and the name of a tensor parameter of ",
-             forward.name);
+        fail_at(backward, parameter, "is not grad_ and the name of a tensor parameter of ",
+                forward.name);
       }
       wiring.results[*input] = returned++;
       wiring.follows_rows &=

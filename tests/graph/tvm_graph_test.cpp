@@ -15,7 +15,7 @@ using testing::refusal;
 using testing::replaced;
 using ::testing::StartsWith;
 
-const std::string kGraph = R"({"nodes": [
+const std::string kTvmGraph = R"({"nodes": [
   {"op": "null", "name": "x", "inputs": []},
   {"op": "tvm_op", "name": "f", "inputs": [[0, 0, 0]],
    "attrs": {"func_name": "split", "num_inputs": "1", "num_outputs": "2", "flatten_data": "0"}},
@@ -38,9 +38,9 @@ std::string summary(const std::string& text) {
 }
 
 TEST(TvmGraph, NumbersEntriesAndSizesPools) {
-  EXPECT_EQ(summary(kGraph),
+  EXPECT_EQ(summary(kTvmGraph),
             "x=() f=split(0) g=test(2) float32[2, 3] int8[3] float32[] bool[50] -> 3, 1");
-  EXPECT_THAT(parse_tvm_graph(kGraph, "").pool_bytes, ElementsAre(50, 3, 4));
+  EXPECT_THAT(parse_tvm_graph(kTvmGraph, "").pool_bytes, ElementsAre(50, 3, 4));
 }
 
 TEST(TvmGraph, ReadsEverySpellingAlike) {
@@ -59,7 +59,7 @@ TEST(TvmGraph, ReadsEverySpellingAlike) {
       {R"({"nodes")", "\xef\xbb\xbf\r\n\t{\r\n\"nodes\""},
   };
   for (const auto& [from, to] : spellings) {
-    EXPECT_EQ(summary(replaced(kGraph, from, to)), summary(kGraph)) << to;
+    EXPECT_EQ(summary(replaced(kTvmGraph, from, to)), summary(kTvmGraph)) << to;
   }
 }
 
@@ -97,15 +97,15 @@ TEST(TvmGraph, SaysWhereAGraphIsWrong) {
       {"]}}", "]}} {}", "it is not valid JSON: parse error at line 9"},
   };
   for (const auto& [from, to, message] : faults) {
-    const std::string text = replaced(kGraph, from, to);
+    const std::string text = replaced(kTvmGraph, from, to);
     EXPECT_THAT(refusal([&] { return summary(text); }),
                 ::testing::AllOf(StartsWith("g.json: "), HasSubstr(message)));
   }
 }
 
 TEST(TvmGraph, RefusesEveryTruncation) {
-  for (std::size_t size = 0; size < kGraph.size(); ++size) {
-    EXPECT_THAT(refusal([&] { return summary(kGraph.substr(0, size)); }), StartsWith("g.json: "));
+  for (std::size_t size = 0; size < kTvmGraph.size(); ++size) {
+    EXPECT_THAT(refusal([&] { return summary(kTvmGraph.substr(0, size)); }), StartsWith("g.json: "));
   }
 }
 
