@@ -102,7 +102,7 @@ def module_from(tmp_path, text, *flags):
 def test_a_newer_abi(tmp_path):
     manifest = json.dumps(json.dumps({"abi_major": 2, "abi_minor": 0}))
     module = module_from(tmp_path, f"const char* opbridge_manifest(void) {{ return {manifest}; }}")
-    with pytest.raises(RuntimeError, match=r"kernel ABI 2\.0, but this opbridge has 1\.0"):
+    with pytest.raises(RuntimeError, match=r"kernel ABI 2\.0, but this opbridge has 1\.1"):
         opbridge.load(module, namespace=fresh_namespace())
 
 
