@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdint>
 #include <numeric>
 #include <utility>
 
@@ -101,18 +102,19 @@ Packing pack_arena(std::span<const Lifetime> buffers) {
   const std::size_t peak = peak_of(buffers, steps);
   const std::size_t good_enough = peak + peak / 20;
 
-  // The largest first is nearly always good. If not, those that stuck out go first the next time.
+  // The largest first is nearly always good. If not, those that stuck out go earlier the next time.
+  std::vector<double> urgency;
+  for (const Lifetime& buffer : buffers) urgency.push_back(static_cast<double>(buffer.bytes));
   std::vector<std::size_t> order(buffers.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater<>(),
-                           [&](std::size_t at) { return buffers[at].bytes; });
-  Packing last = pack_in_order(buffers, order, steps);
-  Packing best = last;
-  for (int attempt = 1; attempt < most_attempts && best.bytes > good_enough; ++attempt) {
-    std::ranges::stable_partition(
-        order, [&](std::size_t at) { return last.offsets[at] + buffers[at].bytes > good_enough; });
-    last = pack_in_order(buffers, order, steps);
-    if (last.bytes < best.bytes) best = last;
+  Packing best{.bytes = SIZE_MAX};
+  for (int attempt = 0; attempt < most_attempts && best.bytes > good_enough; ++attempt) {
+    std::ranges::stable_sort(order, std::greater<>(), [&](std::size_t at) { return urgency[at]; });
+    Packing packing = pack_in_order(buffers, order, steps);
+    for (const std::size_t at : order) {
+      if (packing.offsets[at] + buffers[at].bytes > good_enough) urgency[at] *= 1.7;
+    }
+    if (packing.bytes < best.bytes) best = std::move(packing);
   }
   best.peak_bytes = peak;
   return best;
