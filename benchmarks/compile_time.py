@@ -31,14 +31,16 @@ from llama import PYTORCH, Llama, batches
 
 def models() -> dict[str, tuple[Callable[..., Any], Sequence[Tensor]]]:
     cases = [small_cases()[3], large_cases()[0]]
-    listed = {case.name: (case.model, [torch.randn(shape) for shape in case.shapes]) for case in cases}
+    listed = {
+        case.name: (case.model, [torch.randn(shape) for shape in case.shapes]) for case in cases
+    }
     return {**listed, "The demo, forward": (Llama(PYTORCH), next(batches()))}
 
 
 def time_one_compiler(name: str) -> None:
     """Prints the seconds that each traced model took to compile. The first graph is not counted."""
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch._dynamo.backends.common import aot_autograd
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     def timed(compiler: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -91,7 +93,9 @@ def long_graph(nodes: int) -> str:
 
 
 def arena_row(name: str, model: Callable[..., Any], inputs: Sequence[Tensor]) -> list[object]:
-    found = re.search(r"arena of (\d+) bytes \((\d+) live", opbridge.compile(model, inputs).explain())
+    found = re.search(
+        r"arena of (\d+) bytes \((\d+) live", opbridge.compile(model, inputs).explain()
+    )
     assert found is not None
     arena, live = map(int, found.groups())
     return [name, arena, live, arena / live if live else 1.0]
@@ -106,7 +110,9 @@ def main() -> None:
         ([name, ours, theirs, theirs / ours] for name, ours, theirs in cold),
     )
     texts = {nodes: long_graph(nodes) for nodes in (2_000, 20_000)}
-    works = {str(n): lambda text=text: _native.compile_graph(text, [], None) for n, text in texts.items()}
+    works = {
+        str(n): lambda text=text: _native.compile_graph(text, [], None) for n, text in texts.items()
+    }
     short, long = compare(works, rounds=5).values()
     print_table(
         "Reading, all passes, code generation and planning, with the kernels cached (ms)",
@@ -114,7 +120,7 @@ def main() -> None:
         [[short * 1e3, long * 1e3, long / short]],
     )
     deep = small_cases()[2]
-    graphs = {deep.name: (deep.model, [torch.randn(deep.shapes[0])]), **models()}
+    graphs: dict[str, Any] = {deep.name: (deep.model, [torch.randn(deep.shapes[0])]), **models()}
     print_table(
         "Arena (bytes)",
         ["Graph", "Arena", "Peak of live bytes", "Ratio"],

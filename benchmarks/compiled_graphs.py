@@ -133,7 +133,7 @@ def onnx_runtime(model: nn.Module, inputs: tuple[Tensor, ...]) -> Work:
 def contestants(case: Case) -> dict[str, Work]:
     model, inputs = case.model.eval(), tuple(torch.randn(shape) for shape in case.shapes)
     torch.compiler.reset()
-    script = optimize_for_inference(trace(model, inputs))  # type: ignore[no-untyped-call]
+    script = optimize_for_inference(trace(model, inputs))
     works: dict[str, Work] = {
         "opbridge": partial(opbridge.compile(model, inputs), *inputs),
         "eager": partial(model, *inputs),

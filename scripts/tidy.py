@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1].resolve()
@@ -32,20 +33,36 @@ def members(unit: Path) -> list[Path]:
     return [ROOT / name for name in names]
 
 
-def check(unit: Path) -> bool:
-    # Sources that CMake does not build, such as the examples, borrow a neighbour's flags.
-    flags = [f"-I{ROOT}/kernels/include", "-Wno-unknown-warning-option", "-fno-caret-diagnostics"]
-    command = ["clang-tidy", f"-p={BUILD}", "--quiet", *(f"--extra-arg={flag}" for flag in flags)]
-    return subprocess.run([*command, str(unit)]).returncode == 0
+def folder_of(package: str) -> Path:
+    spec = find_spec(package)
+    if spec is None or spec.origin is None:
+        sys.exit(f"{package} is not installed. Run scripts/setup test lint.")
+    return Path(spec.origin).parent
+
+
+def check(unit: Path, is_built: bool) -> bool:
+    # clang-tidy comes without omp.h.
+    gcc_headers = subprocess.check_output(["g++", "-print-file-name=include"], text=True).strip()
+    flags = [f"-idirafter{gcc_headers}", "-Wno-unknown-warning-option", "-fno-caret-diagnostics"]
+    command = ["clang-tidy", "--quiet", str(unit), *(f"--extra-arg={flag}" for flag in flags)]
+    if is_built:
+        return subprocess.run([*command, f"-p={BUILD}"]).returncode == 0
+    # The examples, and the modules that tests build as a user would.
+    foreign = [BUILD, folder_of("torch"), folder_of("tvm_ffi")]
+    flags = [f"-I{ROOT / folder}" for folder in (".", "kernels/include", "bridge/include")]
+    flags += [f"-isystem{folder}/include" for folder in foreign]
+    flags += ["-std=c++20"] if unit.suffix == ".cpp" else []
+    return subprocess.run([*command, "--", *flags]).returncode == 0
 
 
 def main() -> None:
-    unit_of = {member: unit for unit in configure() for member in members(unit)}
+    built = configure()
+    unit_of = {member: unit for unit in built for member in members(unit)}
     sources = [Path(name).resolve() for name in sys.argv[1:]]
     units = {unit_of.get(source, source) for source in sources}
     largest_first = sorted(units, key=lambda unit: -len(members(unit)))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        sys.exit(not all(list(pool.map(check, largest_first))))
+        sys.exit(not all(list(pool.map(lambda unit: check(unit, unit in built), largest_first))))
 
 
 if __name__ == "__main__":

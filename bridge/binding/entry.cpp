@@ -116,6 +116,8 @@ PyObject* call_op(PyObject* self, PyObject* const* values, std::size_t flags, Py
       !parse(*entry->target, values, PyVectorcall_NARGS(flags), keywords, stack)) {
     return PyObject_Vectorcall(entry->overload, values, flags, keywords);
   }
+  // Dropping a tensor's last C++ reference takes the GIL, so that must not happen inside the call.
+  const c10::SmallVector<c10::IValue, 8> inputs(stack.begin(), stack.end());
   {
     const pybind11::gil_scoped_release unlocked;
     entry->target->handle.callBoxed(stack);

@@ -149,7 +149,7 @@ PyObject* call(PyObject* capsule, PyObject* const* values, Py_ssize_t count) {
 /// A plain C function, since pybind11's dispatch would take longer than a small graph.
 py::object fast_call(const std::shared_ptr<GraphHandle>& graph) {
   static PyMethodDef definition{"fast_call",
-                                reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)),
+                                reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)),
                                 METH_FASTCALL, nullptr};
   const py::capsule state(new FastCall(graph),
                           [](void* self) { delete static_cast<FastCall*>(self); });

@@ -121,7 +121,7 @@ std::optional<fs::path> current_module(const fs::path& entry) {
   };
   std::string digest;
   std::getline(index, digest, '\0');
-  const fs::path module = entry / (digest + ".so");
+  fs::path module = entry / (digest + ".so");
   if (!matches(module, digest)) return std::nullopt;
   for (std::string path; std::getline(index, digest, '\0') && std::getline(index, path, '\0');) {
     if (!matches(path, digest)) return std::nullopt;

@@ -145,7 +145,7 @@ class Binding {
   }
 
   [[nodiscard]] std::string explain(const Extent& extent) const {
-    const std::string facts = variable_values(extent);
+    std::string facts = variable_values(extent);
     if (facts.empty()) return concat("that axis must be ", evaluate(extent));
     if (extent.terms.size() == 1) return facts;
     return concat(extent.text, " is ", evaluate(extent), ", as ", facts);

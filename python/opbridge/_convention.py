@@ -142,7 +142,7 @@ class Convention:
                 if (
                     other != written
                     and isinstance(pair[1], Tensor)
-                    and torch._C._is_alias_of(*pair)
+                    and torch._C._is_alias_of(*pair)  # type: ignore[attr-defined]
                 ):
                     raise ValueError(
                         f"{graph}: it writes an argument that shares memory with another, and was "

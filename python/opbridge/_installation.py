@@ -35,7 +35,7 @@ def _load_plugin() -> None:
             f"{running}. Install it again with `pip install --no-build-isolation --no-cache-dir "
             "--force-reinstall --no-deps`; kernel modules need no rebuild."
         )
-    torch.ops.load_library(plugin_path())  # type: ignore[no-untyped-call]
+    torch.ops.load_library(plugin_path())
     ffi = importlib.util.find_spec("tvm_ffi")
     if ffi is not None and ffi.origin is not None:
         torch.ops.opbridge._set_ffi_folder(os.fsencode(Path(ffi.origin).with_name("lib")))

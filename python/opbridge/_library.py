@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from opbridge._installation import include_dir
-from opbridge._op import Op, document, op_named
+from opbridge._native import Op
+from opbridge._op import document, op_named
 
 StrPath = str | os.PathLike[str]
 

@@ -40,7 +40,8 @@ class TvmProgramTest : public ::testing::TestWithParam<const char*> {
     std::vector<Floats> outputs;
     for (const Plan::ValueId id : plan.outputs) {
       const auto* data = static_cast<const float*>(buffers[outputs.size()].data);
-      outputs.emplace_back(data, data + spanned_bytes(plan[id]) / sizeof(float));
+      const std::size_t count = spanned_bytes(plan[id]) / sizeof(float);
+      outputs.emplace_back(data, data + count);
     }
     return outputs;
   }

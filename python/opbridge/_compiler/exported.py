@@ -73,7 +73,8 @@ class _Lowering:
     def convention(self, arguments: inspect.BoundArguments) -> Convention:
         output = self._graph.output_node()
         returned: Any = output.args[0]
-        results, updates = [], []
+        results: list[Any] = []
+        updates: list[Any] = []
         for value, spec in zip(returned, self._program.graph_signature.output_specs, strict=True):
             if spec.kind is not OutputKind.TOKEN:
                 (results if spec.kind is OutputKind.USER_OUTPUT else updates).append(value)

@@ -88,7 +88,7 @@ void echo(In<float, 1> /*x*/, int64_t count, double real, bool flag, Out<double,
 void failing(Context context, In<float, 1> /*x*/, int64_t how, Out<float, 1> /*y*/) {
   static_cast<void>(context.workspace<char>(how == 3 ? int64_t{1} << 62 : 4096));
   if (how == 0) fail("gave up after %d tries", 3);
-  if (how == 1) throw 1;
+  if (how == 1) throw 1;  // NOLINT(bugprone-std-exception-baseclass)
   context.parallel_for(64, 1, [](int64_t /*begin*/, int64_t end) {
     if (end == 64) throw std::runtime_error("the last range broke");
   });
