@@ -97,8 +97,9 @@ constexpr OpDef kOps[] = {
     math("silu", "self * sigmoid(self)", 24),
     {"gelu", "self", "self * K(0.5) * (K(1) + erf(self * K(0.7071067811865476)))", kPromote,
      kFloats, "approximate=none", kNone, 36},
-    {"gelu", "self", "self * sigmoid(K(1.5957691216057308) * (self + K(0.044715) * self * self * self))",
-     kPromote, kFloats, "approximate=tanh", kNone, 28},
+    {"gelu", "self",
+     "self * sigmoid(K(1.5957691216057308) * (self + K(0.044715) * self * self * self))", kPromote,
+     kFloats, "approximate=tanh", kNone, 28},
 
     // Comparisons and logic.
     comparison("eq.Tensor eq.Scalar", "self == other"),

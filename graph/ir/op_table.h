@@ -37,8 +37,8 @@ enum DTypeKinds : std::uint8_t { kBools = 1, kIntegers = 2, kFloats = 4, kAnyKin
 struct OpDef {
   /// The ATen overloads that it serves.
   std::string_view aten;
-  /// By their names in the schema. One that starts with `?` is a condition, which is 0 or 1. Neither
-  /// that nor one that starts with `#` takes part in promotion.
+  /// By their names in the schema. One that starts with `?` is a condition, which is 0 or 1.
+  /// Neither that nor one that starts with `#` takes part in promotion.
   std::string_view operands;
   /// Valid on CPU vectors and on CUDA scalars. `K(c)` is a constant. The 16-bit floats are computed
   /// as float32 and narrow integers as int32, and the result is then rounded or wrapped.

@@ -114,7 +114,8 @@ std::ostream& operator<<(std::ostream& out, const Size& size) {
     out << std::exchange(lead, " + ");
     if (term.coefficient != 1) out << term.coefficient << "*";
     const char* times = "";
-    for (const Size::Factor& factor : term.factors) out << std::exchange(times, "*") << factor->text;
+    for (const Size::Factor& factor : term.factors)
+      out << std::exchange(times, "*") << factor->text;
   }
   if (size.constant_ != 0 || size.terms_.empty()) out << lead << size.constant_;
   return out;
@@ -127,9 +128,9 @@ std::int64_t Size::evaluate(const Extents& extents) const {
     for (const Factor& atom : term.factors) {
       const std::int64_t left = atom->left.evaluate(extents);
       const std::int64_t right = atom->right.evaluate(extents);
-      value = compute(Op::kMultiply, value,
-                      atom->op == Op::kExtent ? extents.at(left).at(right)
-                                              : compute(atom->op, left, right));
+      value = compute(
+          Op::kMultiply, value,
+          atom->op == Op::kExtent ? extents.at(left).at(right) : compute(atom->op, left, right));
     }
     sum = compute(Op::kAdd, sum, value);
   }

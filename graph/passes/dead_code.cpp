@@ -12,7 +12,8 @@ Graph remove_dead_code(Graph graph) {
     Node& node = graph.nodes[at];
     const auto* call = std::get_if<Call>(&node.work);
     const bool is_pure = call == nullptr || call->pure;
-    if (is_pure && std::ranges::none_of(node.results, [&](ValueId id) { return live[id]; })) continue;
+    if (is_pure && std::ranges::none_of(node.results, [&](ValueId id) { return live[id]; }))
+      continue;
     for (const ValueId id : node.operands) live[graph.values[id].base] = true;
     kept.push_back(std::move(node));
   }

@@ -4,7 +4,8 @@
 
 namespace opbridge {
 
-/// Removes the pure nodes that no output depends on, and lets go of the constants that nothing reads.
+/// Removes the pure nodes that no output depends on, and lets go of the constants that nothing
+/// reads.
 [[nodiscard]] Graph remove_dead_code(Graph graph);
 
 }  // namespace opbridge

@@ -6,8 +6,8 @@ namespace opbridge {
 
 /// Makes each output dense, and the whole of one node's result that no other output shares.
 ///
-/// So an argument, a constant, a slice and a value that is returned twice are copied. It must follow
-/// every pass that merges or folds values.
+/// So an argument, a constant, a slice and a value that is returned twice are copied. It must
+/// follow every pass that merges or folds values.
 [[nodiscard]] Graph isolate_outputs(Graph graph);
 
 }  // namespace opbridge

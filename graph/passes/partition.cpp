@@ -24,7 +24,8 @@ std::optional<Axes> align(const Sizes& space, const Sizes& in_space, const Sizes
   for (std::size_t axis = 0; axis < space.size(); ++axis) {
     if (in_space[axis] == 0) continue;
     std::size_t at = 0;
-    while (at < domain.size() && (domain[at] != space[axis] || in_domain[at] != in_space[axis])) ++at;
+    while (at < domain.size() && (domain[at] != space[axis] || in_domain[at] != in_space[axis]))
+      ++at;
     if (at == domain.size()) return std::nullopt;
     axes[axis] = static_cast<int>(at);
     in_domain[at] = 0;
@@ -185,8 +186,8 @@ class Partitioner {
     for (const Use& use : uses_[node.results[0]]) {
       if (group_of_[use.node] != first) continue;
       if (!use.operand || graph_.values[use.value].offset != 0) return false;
-      const std::optional<Axes> seen =
-          align(space_of(graph_, node), result_strides(graph_, node), group.domain, strides_of(use));
+      const std::optional<Axes> seen = align(space_of(graph_, node), result_strides(graph_, node),
+                                             group.domain, strides_of(use));
       if (!seen || (axes && axes != seen)) return false;
       axes = seen;
       is_broadcast |= product(space_of(graph_, graph_.nodes[use.node])) != 1;
@@ -261,7 +262,8 @@ class Partitioner {
         align(from.domain, strides_of(later), into.domain, strides_of(earlier));
     if (!axes || std::ranges::find(*axes, -1) != axes->end()) return false;
     std::vector<bool> reduced(axes->size());
-    for (std::size_t axis = 0; axis < axes->size(); ++axis) reduced[(*axes)[axis]] = from.reduced[axis];
+    for (std::size_t axis = 0; axis < axes->size(); ++axis)
+      reduced[(*axes)[axis]] = from.reduced[axis];
     if (reduced != into.reduced) {
       if (any(reduced) && any(into.reduced)) return false;
       if (!any(reduced)) reduced = into.reduced;

@@ -30,10 +30,10 @@ struct Group {
 ///     m = amax(x, -1);  e = exp(x - m);  s = sum(e, -1);  y = e / s;  z = mm(y, w)
 ///     The first five are one group, whose last axis is reduced. `z` is another.
 ///
-/// A node joins the first group that reads it, if that reads each element at one point of its domain
-/// or one row; transposes and axes of one element are no obstacle. Later readers get a stored copy.
-/// Groups that read the same tensor over the same domain merge. Nothing is computed twice, except
-/// that a fill is in no group unless it must be stored.
+/// A node joins the first group that reads it, if that reads each element at one point of its
+/// domain or one row; transposes and axes of one element are no obstacle. Later readers get a
+/// stored copy. Groups that read the same tensor over the same domain merge. Nothing is computed
+/// twice, except that a fill is in no group unless it must be stored.
 ///
 /// Without `merge`, each group has one node.
 [[nodiscard]] std::vector<Group> partition(const Graph& graph, bool merge);

@@ -22,9 +22,9 @@ struct MemoryPlan {
 ///     a = exp(x);  b = mm(a, w);  c = softmax(b);  y = mm(c, v)
 ///     `a` is dead before `c` is written, so `c` may take its bytes.
 ///
-/// Two values overlap only if no node needs both, or if a fused node overwrites, element by element,
-/// an operand that dies there. A view extends the life of its base. The same graph always gives the
-/// same plan.
+/// Two values overlap only if no node needs both, or if a fused node overwrites, element by
+/// element, an operand that dies there. A view extends the life of its base. The same graph always
+/// gives the same plan.
 ///
 /// Run it last: fusion changes which values exist.
 [[nodiscard]] MemoryPlan plan_memory(const Graph& graph, const Extents& extents);

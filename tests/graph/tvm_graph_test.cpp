@@ -105,7 +105,8 @@ TEST(TvmGraph, SaysWhereAGraphIsWrong) {
 
 TEST(TvmGraph, RefusesEveryTruncation) {
   for (std::size_t size = 0; size < kTvmGraph.size(); ++size) {
-    EXPECT_THAT(refusal([&] { return summary(kTvmGraph.substr(0, size)); }), StartsWith("g.json: "));
+    EXPECT_THAT(refusal([&] { return summary(kTvmGraph.substr(0, size)); }),
+                StartsWith("g.json: "));
   }
 }
 
