@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import onnxruntime
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
@@ -120,6 +119,8 @@ def large_cases() -> list[Case]:
 
 
 def onnx_runtime(model: nn.Module, inputs: tuple[Tensor, ...]) -> Work:
+    import onnxruntime  # cuda_graphs.py shares the models, and does without it.
+
     program: Any = torch.onnx.export(model, inputs, verbose=False)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
