@@ -53,7 +53,7 @@ target_link_libraries(_native PRIVATE opbridge_core torch_python)
 opbridge_compile_by_folder(_native)
 
 set_target_properties(opbridge opbridge_core _native PROPERTIES
-                      INSTALL_RPATH "$ORIGIN;$ORIGIN/lib;$ORIGIN/../../torch/lib;$ORIGIN/../../tvm_ffi/lib")
+                      INSTALL_RPATH "$ORIGIN;$ORIGIN/lib;$ORIGIN/../../torch/lib;$ORIGIN/../../tvm_ffi/lib;$ORIGIN/../../nvidia/cu13/lib;$ORIGIN/../../nvidia/cuda_nvrtc/lib")
 file(CONFIGURE OUTPUT _build_info.py CONTENT "TORCH_VERSION = \"${torch_version}\"\n")
 install(TARGETS opbridge opbridge_core opbridge_tvm_system_library DESTINATION lib)
 install(DIRECTORY include/ DESTINATION include)

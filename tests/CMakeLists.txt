@@ -46,4 +46,6 @@ if(OPBRIDGE_CUDA_INCLUDE)
   target_include_directories(recording_driver SYSTEM PRIVATE ${OPBRIDGE_CUDA_INCLUDE})
   opbridge_add_tests(cuda_test cuda)
   target_link_libraries(cuda_test PRIVATE recording_driver)
+  # For NVRTC.
+  set_target_properties(cuda_test PROPERTIES BUILD_RPATH ${OPBRIDGE_CUDA_INCLUDE}/../lib64)
 endif()

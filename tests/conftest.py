@@ -31,3 +31,33 @@ def interfaces():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+_CUDA = pytest.param(
+    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+)
+
+
+@pytest.fixture(params=["cpu", _CUDA])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[_CUDA])
+def gpu(request):
+    return request.param
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu-only", action="store_true", help="run only the tests that need a GPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    def needs_gpu(item):
+        reasons = (mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
+        return any(
+            reason.startswith(("no GPU", "needs a GPU", "needs two GPUs")) for reason in reasons
+        )
+
+    if config.getoption("--gpu-only"):
+        items[:] = filter(needs_gpu, items)

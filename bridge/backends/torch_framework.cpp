@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include "bridge/backends/aten_step.h"
+#include "bridge/host/torch_cuda.h"
 #include "bridge/host/torch_host.h"
 #include "bridge/ops/operator.h"
 #include "bridge/ops/registry.h"
@@ -14,6 +15,7 @@ namespace {
 class TorchFramework final : public Framework {
  public:
   [[nodiscard]] const Host& host() const override { return torch_host(); }
+  [[nodiscard]] bool start_gpus() const override { return start_cuda(); }
 
   [[nodiscard]] std::shared_ptr<const BackendStep> step_for(const Call& call,
                                                             const Extents& extents) const override {

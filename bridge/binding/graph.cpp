@@ -215,6 +215,8 @@ void define(py::module_ module) {
   module.def("compile_graph", compile_graph,
              py::call_guard<torch::PyWarningHandler, py::gil_scoped_release>());
   module.def("table_ops", table_ops);
+  module.def("list_cuda_kernels", list_cuda_kernels);
+  module.def("cuda_image_size", cuda_image_size, Unlocked());
   module.def("describe", describe, Unlocked());
 }
 

@@ -87,6 +87,8 @@ GraphHandle::~GraphHandle() {
 std::shared_ptr<GraphHandle> GraphHandle::create(std::shared_ptr<const Program> program,
                                                  std::string digest) {
   if (digest.empty()) digest = digest_of(bundle_of(*program).header());
+  // The same bytes on another GPU are another program.
+  if (const int gpu = program->interface().device.device_id; gpu > 0) digest += concat("@", gpu);
   return publish(
       std::shared_ptr<GraphHandle>(new GraphHandle(std::move(program), std::move(digest))));
 }

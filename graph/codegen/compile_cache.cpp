@@ -4,13 +4,10 @@
 #include <unistd.h>
 
 #include <array>
-#include <atomic>
 #include <cerrno>
 #include <cstdlib>
-#include <future>
 #include <optional>
 #include <set>
-#include <thread>
 
 #include "graph/codegen/process.h"
 #include "graph/codegen/toolchain.h"
@@ -138,23 +135,13 @@ void run(const Command& command, const std::string& subject) {
 }
 
 void compile_sources(const BuildRequest& request, const std::vector<std::string>& objects) {
-  std::atomic<std::size_t> next = 0;
-  const auto work = [&] {
-    for (std::size_t index = next++; index < objects.size(); index = next++) {
-      const fs::path& source = request.sources[index];
-      Command command = compile_command(request, source);
-      command.insert(command.end(), {"-MMD", "-MT", "x", "-MF", objects[index] + ".d", "-c",
-                                     fs::absolute(source).string(), "-o", objects[index]});
-      run(command, source.string());
-    }
-  };
-  std::vector<std::future<void>> others;
-  while (others.size() + 1 <
-         std::min<std::size_t>(objects.size(), std::thread::hardware_concurrency())) {
-    others.push_back(std::async(std::launch::async, work));
-  }
-  work();
-  for (auto& other : others) other.get();
+  run_on_all_cores(objects.size(), [&](std::size_t index) {
+    const fs::path& source = request.sources[index];
+    Command command = compile_command(request, source);
+    command.insert(command.end(), {"-MMD", "-MT", "x", "-MF", objects[index] + ".d", "-c",
+                                   fs::absolute(source).string(), "-o", objects[index]});
+    run(command, source.string());
+  });
 }
 
 fs::path build_entry(const BuildRequest& request, const fs::path& entry) {
@@ -223,6 +210,24 @@ fs::path cached_source(const std::string& text) {
   }
   replace_file(path, std::array<std::string_view, 1>{text});
   return path;
+}
+
+// The file is the digest of its key and content, and then the content.
+std::string cached_bytes(const std::string& key, const std::function<std::string()>& make) {
+  const fs::path path = cache_folder() / "images" / digest_of(key);
+  try {
+    const std::string stored = fs::exists(path) ? read_file(path) : "";
+    const std::size_t start = std::min(stored.size(), path.filename().string().size());
+    std::string bytes = stored.substr(start);
+    if (stored.starts_with(digest_of(key + bytes))) return bytes;
+    fs::create_directories(path.parent_path());
+  } catch (const fs::filesystem_error& error) {
+    refuse_cache(path, error);
+  }
+  std::string bytes = make();
+  const std::string digest = digest_of(key + bytes);
+  replace_file(path, std::array<std::string_view, 2>{digest, bytes});
+  return bytes;
 }
 
 fs::path build_module(const BuildRequest& request) {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,10 @@ struct BuildRequest {
 
 /// A C++ file in the cache that holds `text`, and is named after it.
 [[nodiscard]] std::filesystem::path cached_source(const std::string& text);
+
+/// What `make` gave for `key`, in this process or an earlier one. A damaged entry is made again.
+[[nodiscard]] std::string cached_bytes(const std::string& key,
+                                       const std::function<std::string()>& make);
 
 /// Returns the module's path in the cache. Throws Error, with the compiler's output, on failure.
 [[nodiscard]] std::filesystem::path build_module(const BuildRequest& request);

@@ -99,20 +99,11 @@ class Writer {
   }
 
   [[nodiscard]] std::vector<std::size_t> reductions_of(int sweep) const {
-    std::vector<std::size_t> found;
-    for (std::size_t at = 0; at < fused_.terms.size(); ++at) {
-      if (fused_.terms[at].kind == Kind::kReduce && sweeps_.levels[at] == sweep + 1)
-        found.push_back(at);
-    }
-    return found;
+    return sweeps_.reductions(fused_, sweep);
   }
 
   [[nodiscard]] std::vector<const Fused::Store*> stores(bool of_elements) const {
-    std::vector<const Fused::Store*> found;
-    for (std::size_t at = 0; at < fused_.stores.size(); ++at) {
-      if (sweeps_.stores_elements[at] == of_elements) found.push_back(&fused_.stores[at]);
-    }
-    return found;
+    return sweeps_.stores(fused_, of_elements);
   }
 
   void choose_kept_values() {
@@ -392,12 +383,8 @@ class Writer {
 }  // namespace
 
 KernelSource generate_cpu_kernel(const Graph& graph, const Node& node, int cpu_level) {
-  std::vector<DType> tensors;
-  for (const auto* list : {&node.operands, &node.results}) {
-    for (const ValueId id : *list) tensors.push_back(graph.values[id].dtype);
-  }
   const int vector_bytes = cpu_level == 4 ? 64 : cpu_level == 3 ? 32 : 16;
-  return Writer(std::get<Fused>(node.work), std::move(tensors), vector_bytes).run();
+  return Writer(std::get<Fused>(node.work), tensor_dtypes(graph, node), vector_bytes).run();
 }
 
 }  // namespace opbridge

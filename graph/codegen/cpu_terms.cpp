@@ -29,12 +29,7 @@ CpuTerms::CpuTerms(const Fused& fused, int vector_bytes) : fused_(fused) {
   lanes_ = vector_bytes / (is_wide ? 8 : 4);
 }
 
-std::string CpuTerms::size(const Size& size) {
-  if (const auto value = size.constant()) return literal(*value);
-  const auto position = std::ranges::find(arguments_, size) - arguments_.begin();
-  if (position == std::ssize(arguments_)) arguments_.push_back(size);
-  return concat("n", position);
-}
+std::string CpuTerms::size(const Size& size) { return size_text(size, arguments_); }
 
 std::string_view CpuTerms::memory_type(DType dtype) {
   switch (dtype) {
@@ -71,11 +66,7 @@ std::string CpuTerms::number(const Fused::Term& term) {
 }
 
 std::string CpuTerms::address(const Fused::Access& access) {
-  std::string text = concat("p", access.tensor);
-  for (std::size_t axis = 0; axis < access.strides.size(); ++axis) {
-    if (access.strides[axis] != 0) text += concat(" + i", axis, " * ", size(access.strides[axis]));
-  }
-  return text;
+  return address_text(access, arguments_);
 }
 
 std::string CpuTerms::load(const Fused::Access& access, bool is_tail) {
@@ -101,8 +92,8 @@ std::string CpuTerms::dot(const Fused::Term& term, bool is_tail) {
   const std::string y = address(term.accesses[own]);
   const Size& x_lane = term.accesses[shared].strides.back();
   const Size& y_lane = term.accesses[own].strides.back();
-  const std::string end = concat(size(y_lane), ", ", size(term.size), ", ",
-                                 is_tail ? "count" : concat(lanes_), ")");
+  const std::string end =
+      concat(size(y_lane), ", ", size(term.size), ", ", is_tail ? "count" : concat(lanes_), ")");
   const std::string x_step = size(term.steps[shared]);
   const std::string y_step = size(term.steps[own]);
   if (x_lane != 0) {
@@ -137,8 +128,8 @@ std::string CpuTerms::reducer(const Fused::Term& term) const {
   const char* fold = gathering == Gathering::kMax   ? "kMax"
                      : gathering == Gathering::kMin ? "kMin"
                                                     : "kProduct";
-  return concat("Folded<Fold::", fold, ", ", vector_type(term.dtype), ">{", constant(term.dtype), "(",
-                identity_of(term), ")}");
+  return concat("Folded<Fold::", fold, ", ", vector_type(term.dtype), ">{", constant(term.dtype),
+                "(", identity_of(term), ")}");
 }
 
 }  // namespace opbridge

@@ -40,7 +40,8 @@ class KernelSet::Sources {
   [[nodiscard]] std::vector<std::string> files() const {
     std::size_t total = 0;
     for (const auto& [symbol, text] : texts) total += text.size();
-    const std::size_t most = std::min<std::size_t>(std::thread::hardware_concurrency(), texts.size());
+    const std::size_t most =
+        std::min<std::size_t>(std::thread::hardware_concurrency(), texts.size());
     std::vector<std::string> files(std::max<std::size_t>(std::min(total / kTextPerFile, most), 1),
                                    std::string(kCpuPreamble));
     for (const auto& [symbol, text] : texts) {
@@ -92,11 +93,19 @@ std::optional<KernelSet> KernelSet::read(const Graph& graph, const Bundle& bundl
   if (built_for != machine() || std::cmp_greater(level, cpu_level())) return std::nullopt;
   KernelSet set;
   set.cpu_level_ = static_cast<int>(level);
-  if (!set.attach(Sources(graph, set.cpu_level_), bundle.module(kModuleNumber))) return std::nullopt;
+  if (!set.attach(Sources(graph, set.cpu_level_), bundle.module(kModuleNumber)))
+    return std::nullopt;
   return set;
 }
 
+std::optional<KernelSet> KernelSet::for_gpu(const Graph& graph, const Bundle* bundle) {
+  KernelSet set;
+  set.cuda_ = CudaKernelSet::build(graph, compute_capability(graph.device.device_id), bundle);
+  return set.cuda_ ? std::optional(std::move(set)) : std::nullopt;
+}
+
 void KernelSet::write(BundleWriter& writer) const {
+  if (cuda_) cuda_->write(writer);
   if (!library_) return;
   BinaryWriter& target = writer.section(kTargetSection);
   target.string(machine());

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "graph/codegen/cuda_kernel_set.h"
 #include "graph/format/bundle.h"
 #include "graph/ir/graph.h"
 #include "kernels/loader/call.h"
@@ -21,11 +22,15 @@ class KernelSet {
   };
 
   /// Through the compile cache. Empty if there are kernels to build and no compiler.
-  static std::optional<KernelSet> build(const Graph& graph, const std::filesystem::path& kit_include);
+  static std::optional<KernelSet> build(const Graph& graph,
+                                        const std::filesystem::path& kit_include);
 
   /// Empty unless the bundle has code for every kernel, and this processor can run it. Code that it
   /// cannot run is never loaded.
   static std::optional<KernelSet> read(const Graph& graph, const Bundle& bundle);
+
+  /// As CudaKernelSet::build, for the graph's GPU.
+  static std::optional<KernelSet> for_gpu(const Graph& graph, const Bundle* bundle);
 
   /// Borrows from `*this`.
   void write(BundleWriter& writer) const;
@@ -33,6 +38,8 @@ class KernelSet {
   /// By the position of a fused node. Valid while `owner` lives.
   [[nodiscard]] const Entry& operator[](std::size_t node) const { return entries_[node]; }
   [[nodiscard]] std::shared_ptr<const void> owner() const { return library_; }
+  /// Set, in place of those two, for a graph on a GPU.
+  [[nodiscard]] const std::optional<CudaKernelSet>& cuda() const { return cuda_; }
 
  private:
   class Sources;
@@ -43,6 +50,7 @@ class KernelSet {
   int cpu_level_ = 0;
   std::shared_ptr<const SharedLibrary> library_;
   std::vector<Entry> entries_;
+  std::optional<CudaKernelSet> cuda_;
 };
 
 }  // namespace opbridge

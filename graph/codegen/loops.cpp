@@ -8,6 +8,8 @@
 #include <limits>
 #include <numeric>
 
+#include "kernels/base/error.h"
+
 namespace opbridge {
 namespace {
 
@@ -29,12 +31,14 @@ std::vector<std::size_t> axis_order(const std::vector<Fused::Access*>& accesses,
   std::vector<int> votes(rank);
   for (const Fused::Access* access : accesses) {
     if (std::ranges::count(access->strides, Size(0)) != 0) continue;
-    for (std::size_t axis = 0; axis < rank; ++axis) votes[axis] += access->strides[axis] == 1 ? 1 : 0;
+    for (std::size_t axis = 0; axis < rank; ++axis)
+      votes[axis] += access->strides[axis] == 1 ? 1 : 0;
   }
   const Fused::Access* leader = std::ranges::max(accesses, {}, [&](const Fused::Access* access) {
     const auto innermost = std::ranges::find(access->strides, Size(1));
-    return std::pair(-std::ranges::count(access->strides, Size(0)),
-                     innermost == access->strides.end() ? 0 : votes[innermost - access->strides.begin()]);
+    return std::pair(
+        -std::ranges::count(access->strides, Size(0)),
+        innermost == access->strides.end() ? 0 : votes[innermost - access->strides.begin()]);
   });
   std::vector<std::size_t> order(rank);
   std::iota(order.begin(), order.end(), 0);
@@ -70,14 +74,16 @@ Fused arrange_loops(Fused fused) {
       for (Sizes& list : strides) list.emplace_back();
     }
     domain.back() = domain.back() * fused.domain[axis];
-    for (std::size_t at = 0; at < accesses.size(); ++at) strides[at].back() = accesses[at]->strides[axis];
+    for (std::size_t at = 0; at < accesses.size(); ++at)
+      strides[at].back() = accesses[at]->strides[axis];
   }
   if (domain.empty()) {
     domain = {1};
     reduced = {false};
     strides.assign(accesses.size(), {0});
   }
-  for (std::size_t at = 0; at < accesses.size(); ++at) accesses[at]->strides = std::move(strides[at]);
+  for (std::size_t at = 0; at < accesses.size(); ++at)
+    accesses[at]->strides = std::move(strides[at]);
   fused.domain = std::move(domain);
   fused.reduced = std::move(reduced);
   return fused;
@@ -87,7 +93,8 @@ Sweeps::Sweeps(const Fused& fused) {
   // With no reduced axis, a row is an element.
   const bool has_rows = std::ranges::count(fused.reduced, true) != 0;
   const auto variation_of = [&](const Fused::Access& access) {
-    return !has_rows || varies_within_rows(fused, access) ? Variation::kByElement : Variation::kByRow;
+    return !has_rows || varies_within_rows(fused, access) ? Variation::kByElement
+                                                          : Variation::kByRow;
   };
   for (const Fused::Term& term : fused.terms) {
     Variation variation = Variation::kNone;
@@ -107,6 +114,22 @@ Sweeps::Sweeps(const Fused& fused) {
     stores_elements.push_back(variation_of(store.access) == Variation::kByElement);
     if (stores_elements.back()) count = std::max(count, levels[store.term] + 1);
   }
+}
+
+std::vector<std::size_t> Sweeps::reductions(const Fused& fused, int sweep) const {
+  std::vector<std::size_t> found;
+  for (std::size_t at = 0; at < fused.terms.size(); ++at) {
+    if (fused.terms[at].kind == Kind::kReduce && levels[at] == sweep + 1) found.push_back(at);
+  }
+  return found;
+}
+
+std::vector<const Fused::Store*> Sweeps::stores(const Fused& fused, bool of_elements) const {
+  std::vector<const Fused::Store*> found;
+  for (std::size_t at = 0; at < fused.stores.size(); ++at) {
+    if (stores_elements[at] == of_elements) found.push_back(&fused.stores[at]);
+  }
+  return found;
 }
 
 std::int64_t cost_of(const Fused::Term& term) {
@@ -136,12 +159,37 @@ std::string literal(double value) {
   if (std::isnan(value)) return "__builtin_nan(\"\")";
   if (std::isinf(value)) return sign + "__builtin_huge_val()";
   std::array<char, 32> digits{};
-  std::to_chars(digits.data(), digits.data() + digits.size(), std::abs(value), std::chars_format::hex);
+  std::to_chars(digits.data(), digits.data() + digits.size(), std::abs(value),
+                std::chars_format::hex);
   return sign + "0x" + digits.data();
 }
 
 std::string literal(std::int64_t value) {
-  return value == INT64_MIN ? "(" + literal(value + 1) + " - 1)" : std::to_string(value) + "L";
+  return value == INT64_MIN ? concat("(", value + 1, "L - 1)") : std::to_string(value) + "L";
+}
+
+std::string size_text(const Size& size, Sizes& arguments) {
+  if (const auto value = size.constant()) return literal(*value);
+  const auto position = std::ranges::find(arguments, size) - arguments.begin();
+  if (position == std::ssize(arguments)) arguments.push_back(size);
+  return concat("n", position);
+}
+
+std::string address_text(const Fused::Access& access, Sizes& arguments) {
+  std::string text = concat("p", access.tensor);
+  for (std::size_t axis = 0; axis < access.strides.size(); ++axis) {
+    if (access.strides[axis] == 0) continue;
+    text += concat(" + i", axis, " * ", size_text(access.strides[axis], arguments));
+  }
+  return text;
+}
+
+std::vector<DType> tensor_dtypes(const Graph& graph, const Node& node) {
+  std::vector<DType> tensors;
+  for (const auto* list : {&node.operands, &node.results}) {
+    for (const ValueId id : *list) tensors.push_back(graph.values[id].dtype);
+  }
+  return tensors;
 }
 
 std::string identity_of(const Fused::Term& term) {
@@ -150,7 +198,8 @@ std::string identity_of(const Fused::Term& term) {
   if (gathering == Gathering::kProduct) return "1";
   const bool is_max = gathering == Gathering::kMax;
   if (term.compute == DType::kBool) return is_max ? "0" : "1";
-  if (is_inexact(term.dtype)) return literal(std::numeric_limits<double>::infinity() * (is_max ? -1 : 1));
+  if (is_inexact(term.dtype))
+    return literal(std::numeric_limits<double>::infinity() * (is_max ? -1 : 1));
   if (term.dtype == DType::kInt32) return literal(std::int64_t{is_max ? INT32_MIN : INT32_MAX});
   return literal(is_max ? INT64_MIN : INT64_MAX);
 }

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "graph/ir/fused.h"
+#include "graph/ir/graph.h"
 
 namespace opbridge {
 
@@ -21,6 +21,10 @@ struct Sweeps {
   enum class Variation : std::uint8_t { kNone, kByRow, kByElement };
 
   explicit Sweeps(const Fused& fused);
+
+  /// The terms that a sweep gathers, and the stores that are made for each element or for each row.
+  [[nodiscard]] std::vector<std::size_t> reductions(const Fused& fused, int sweep) const;
+  [[nodiscard]] std::vector<const Fused::Store*> stores(const Fused& fused, bool of_elements) const;
 
   /// Both by term. A term's level is the number of sweeps that must come before it.
   std::vector<Variation> variations;
@@ -41,6 +45,16 @@ struct Sweeps {
 /// C++ literals that are exact. The first is a double and the second a long.
 [[nodiscard]] std::string literal(double value);
 [[nodiscard]] std::string literal(std::int64_t value);
+
+/// A literal, or else `n` and the size's position in `arguments`, to which it is added if it is
+/// new.
+[[nodiscard]] std::string size_text(const Size& size, Sizes& arguments);
+
+/// In terms of the pointers `p0`, `p1` and so on, and the indices `i0`, `i1` and so on.
+[[nodiscard]] std::string address_text(const Fused::Access& access, Sizes& arguments);
+
+/// Of a fused node's operands, and then its results.
+[[nodiscard]] std::vector<DType> tensor_dtypes(const Graph& graph, const Node& node);
 
 /// What a kReduce term starts from, as a literal.
 [[nodiscard]] std::string identity_of(const Fused::Term& term);

@@ -6,8 +6,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <cstdlib>
+#include <future>
+#include <thread>
 
 #include "kernels/base/error.h"
 #include "kernels/base/file.h"
@@ -57,6 +61,19 @@ ProcessResult run_process(const std::vector<std::string>& command) {
                        std::string(output.size(), '\0')};
   output.read_at(0, result.output.data(), result.output.size());
   return result;
+}
+
+void run_on_all_cores(std::size_t count, const std::function<void(std::size_t)>& job) {
+  std::atomic<std::size_t> next = 0;
+  const auto work = [&] {
+    for (std::size_t index = next++; index < count; index = next++) job(index);
+  };
+  std::vector<std::future<void>> others;
+  while (others.size() + 1 < std::min<std::size_t>(count, std::thread::hardware_concurrency())) {
+    others.push_back(std::async(std::launch::async, work));
+  }
+  work();
+  for (auto& other : others) other.get();
 }
 
 }  // namespace opbridge

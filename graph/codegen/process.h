@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -19,5 +20,8 @@ struct ProcessResult {
 
 /// Waits for the program, whose path is `command[0]`. Throws Error if it cannot be started.
 [[nodiscard]] ProcessResult run_process(const std::vector<std::string>& command);
+
+/// Calls `job` for each index below `count`, and passes on an exception once all have stopped.
+void run_on_all_cores(std::size_t count, const std::function<void(std::size_t)>& job);
 
 }  // namespace opbridge

@@ -27,7 +27,7 @@ class Builder {
     plan_.arena_bytes = memory_.arena_bytes;
     plan_.owners.push_back(kernels_.owner());
     for (const Graph::Argument& argument : graph_.arguments) {
-      add_storage(argument.value, {Kind::kArgument});
+      add_storage(argument.value, {.kind = Kind::kArgument, .on_cpu = argument.on_cpu});
       plan_.arguments.push_back(value(argument.value));
     }
     for (std::size_t at = 0; at < graph_.nodes.size(); ++at) add_step(at);
@@ -49,9 +49,10 @@ class Builder {
       add_storage(given.base, {.kind = Kind::kConstant, .constant = constant.data});
       plan_.owners.push_back(constant.owner);
     }
-    Plan::Value made{given.dtype, evaluate(given.shape, extents_), evaluate(given.strides, extents_),
-                     *storages_[given.base],
-                     static_cast<std::size_t>(given.offset.evaluate(extents_)) * size_of(given.dtype)};
+    Plan::Value made{
+        given.dtype, evaluate(given.shape, extents_), evaluate(given.strides, extents_),
+        *storages_[given.base],
+        static_cast<std::size_t>(given.offset.evaluate(extents_)) * size_of(given.dtype)};
     if (made.strides == compact_strides(made.shape)) made.strides.clear();
     return values_[id].emplace(plan_.add(std::move(made)));
   }
@@ -63,16 +64,21 @@ class Builder {
     for (const ValueId id : node.operands) operands.push_back(value(id));
     for (const ValueId id : node.results) {
       const std::optional<std::size_t> offset = memory_.offsets[id];
-      const Kind kind = offset ? Kind::kArena : returns_results(node) ? Kind::kReturned : Kind::kOutput;
+      const Kind kind = offset                  ? Kind::kArena
+                        : returns_results(node) ? Kind::kReturned
+                                                : Kind::kOutput;
       add_storage(id, {.kind = kind, .arena_offset = offset.value_or(0)});
       step.results.push_back(value(id));
     }
     if (const auto* call = std::get_if<Call>(&node.work)) {
       step.call = Plan::BackendCall{framework_.step_for(*call, extents_), std::move(operands)};
+    } else if (const auto& cuda = kernels_.cuda()) {
+      step.call = Plan::BackendCall{cuda->step(position, extents_), std::move(operands)};
     } else {
       Plan::PackedCall packed{kernels_[position].kernel, {operands.begin(), operands.end()}};
       packed.arguments.insert(packed.arguments.end(), step.results.begin(), step.results.end());
-      for (const Size& size : kernels_[position].sizes) packed.arguments.emplace_back(size.evaluate(extents_));
+      for (const Size& size : kernels_[position].sizes)
+        packed.arguments.emplace_back(size.evaluate(extents_));
       step.call = std::move(packed);
     }
     plan_.steps.push_back(std::move(step));
@@ -103,7 +109,8 @@ void check_extents(const Graph& graph, const Extents& extents) {
   for (const Graph::Check& check : graph.checks) {
     if (check.holds.evaluate(extents) != 0) continue;
     std::vector<std::string> shapes;
-    for (const std::vector<std::int64_t>& shape : extents) shapes.push_back("[" + join(shape) + "]");
+    for (const std::vector<std::int64_t>& shape : extents)
+      shapes.push_back("[" + join(shape) + "]");
     refuse(graph.name, ": it was traced for ", check.text, ", but the inputs have shapes ",
            join(shapes), ". Compile it again for such inputs.");
   }

@@ -46,6 +46,31 @@ Graph parse(const CompiledProgram::Imported& imported, const std::string& source
   return read_graph(imported.json, imported.constants, imported.constant_bytes, source);
 }
 
+/// Binds the graph to the current GPU, with copies of its constants there.
+void move_to_gpu(Graph& graph, const Framework& framework) {
+  if (!framework.start_gpus())
+    refuse(graph.name, ": it was built for CUDA, but PyTorch sees no GPU.");
+  const Host& host = framework.host();
+  graph.device.device_id = host.current_gpu();
+  const KernelCall call(host, graph.device);
+  for (Value& value : graph.values) {
+    if (!value.constant) continue;
+    const std::size_t bytes = spanned_bytes(value, {});
+    const auto copy = std::make_shared<const Buffer>(host.allocate(bytes, graph.device));
+    copy_bytes(call, copy->data, graph.device, value.constant->data, kCpu, bytes);
+    value.constant = {copy->data, copy};
+  }
+}
+
+/// Folding has queued its work on this stream, and runs may come on any.
+void wait_for_constants(const Graph& graph, const Host& host) {
+  if (std::ranges::none_of(graph.values,
+                           [](const Value& value) { return value.constant.has_value(); }))
+    return;
+  const CudaStream stream(graph.device.device_id, host.current_stream(graph.device));
+  cuda_driver().wait_for_stream(stream.handle());
+}
+
 bool has_extents(const Extents& extents, std::span<const DLTensor> arguments) {
   for (std::size_t at = 0; at < extents.size(); ++at) {
     if (!std::equal(extents[at].begin(), extents[at].end(), arguments[at].shape)) return false;
@@ -102,11 +127,18 @@ void CompiledProgram::compile(Graph graph, const Bundle* bundle, const PassWatch
     std::string& op = std::get<Call>(node.work).op;
     if (!op.starts_with("aten::")) op = ops_.try_emplace(op, op).first->second;
   }
+  const bool on_gpu = graph.device.device_type != kDLCPU;
+  if (on_gpu) move_to_gpu(graph, framework_);
   graph_ = simplify(std::move(graph), framework_, watch);
   Graph fused = fuse_kernels(graph_, watch);
-  std::optional<KernelSet> kernels =
-      bundle == nullptr ? std::nullopt : KernelSet::read(fused, *bundle);
-  if (!kernels) kernels = KernelSet::build(fused, framework_.kit_include());
+  std::optional<KernelSet> kernels;
+  if (on_gpu) {
+    kernels = KernelSet::for_gpu(fused, bundle);
+    wait_for_constants(graph_, framework_.host());
+  } else {
+    if (bundle != nullptr) kernels = KernelSet::read(fused, *bundle);
+    if (!kernels) kernels = KernelSet::build(fused, framework_.kit_include());
+  }
   if (kernels) {
     graph_ = std::move(fused);
     kernels_ = std::move(*kernels);
@@ -114,7 +146,9 @@ void CompiledProgram::compile(Graph graph, const Bundle* bundle, const PassWatch
     framework_.warn(concat(
         graph_.name,
         bundle == nullptr ? ": there" : ": it holds no code for this processor, and there",
-        " is no C++ compiler, so graphs will run unfused. Install one, or set CXX to its path."));
+        on_gpu ? " is no NVRTC, so graphs will run unfused. Put libnvrtc on the library path."
+               : " is no C++ compiler, so graphs will run unfused. Install one, or set CXX to its "
+                 "path."));
   }
   arenas_ = shared_arenas();
   describe();
@@ -129,7 +163,8 @@ void CompiledProgram::describe() {
   bool can_vary = false;
   for (const Graph::Argument& given : graph_.arguments) {
     const Value& value = graph_.values[given.value];
-    Argument& argument = interface_.arguments.emplace_back(Argument{given.name, value.dtype});
+    Argument& argument =
+        interface_.arguments.emplace_back(Argument{given.name, value.dtype, {}, given.on_cpu});
     for (const Size& extent : value.shape) {
       argument.shape.push_back(extent.constant().value_or(kAnySize));
       can_vary |= !extent.constant();

@@ -9,11 +9,10 @@
 #include "kernels/base/error.h"
 
 namespace opbridge {
-namespace {
 
 /// What all the captures that replay on one stream share. They never overlap in time, so they can
 /// use the same memory, cuBLAS's workspace included, which PyTorch keeps by the capturing stream.
-struct Lane {
+struct CaptureLane {
   /// Held from copying a replay's inputs until its outputs are copied, and during a capture.
   std::mutex mutex;
   /// Never destroyed, since the framework may still know it.
@@ -21,13 +20,15 @@ struct Lane {
   std::unique_ptr<CapturePool> pool;
 };
 
-std::shared_ptr<Lane> lane_of(const CudaStream& stream) {
+namespace {
+
+std::shared_ptr<CaptureLane> lane_of(const CudaStream& stream) {
   static std::mutex mutex;
-  static auto& lanes = *new std::map<std::pair<int, void*>, std::weak_ptr<Lane>>;
+  static auto& lanes = *new std::map<std::pair<int, void*>, std::weak_ptr<CaptureLane>>;
   const std::scoped_lock lock(mutex);
-  std::weak_ptr<Lane>& known = lanes[{stream.device(), stream.handle()}];
-  std::shared_ptr<Lane> lane = known.lock();
-  if (!lane) known = lane = std::make_shared<Lane>();
+  std::weak_ptr<CaptureLane>& known = lanes[{stream.device(), stream.handle()}];
+  std::shared_ptr<CaptureLane> lane = known.lock();
+  if (!lane) known = lane = std::make_shared<CaptureLane>();
   return lane;
 }
 
@@ -65,8 +66,7 @@ void destroy_graph(void* graph) { cuda_driver().destroy_graph.attempt(graph); }
 using Owned = std::unique_ptr<void, void (*)(void*)>;
 
 /// What `work` queues on the stream, as a graph that can be launched.
-template <class Work>
-Owned record(const CudaStream& stream, const Work& work) {
+Owned record(const CudaStream& stream, const std::function<void()>& work) {
   const CudaDriver& driver = cuda_driver();
   void* graph = nullptr;
   driver.begin_capture(stream.handle(), CudaDriver::kThreadLocalCapture);
@@ -81,6 +81,16 @@ Owned record(const CudaStream& stream, const Work& work) {
   void* instance = nullptr;
   driver.instantiate(&instance, graph, 0);
   return {instance, destroy_instance};
+}
+
+Owned record_run(const Executor& executor, const CudaStream& stream,
+                 std::span<const void* const> arguments, std::span<Buffer> outputs) {
+  CaptureWatch watch(stream);
+  try {
+    return record(stream, [&] { executor.run(arguments, outputs, &watch); });
+  } catch (const std::exception& error) {
+    refuse_capture(executor.plan(), watch.step, error.what());
+  }
 }
 
 }  // namespace
@@ -130,6 +140,7 @@ class CudaGraphs::Capture {
       inputs_[at] = copies_[at].data;
     }
     if (!lane_->pool) {
+      const OutsideCapture outside;
       cuda_driver().create_stream(&lane_->capture_stream, CudaDriver::kNonBlockingStream);
       lane_->pool.reset(owner_.open_pool_(stream_.device(), lane_->capture_stream));
     }
@@ -161,19 +172,14 @@ class CudaGraphs::Capture {
     // These go back to the pool at once. Each replay copies them out before another can start.
     std::vector<Buffer> outputs(plan().outputs.size());
     outputs_.resize(outputs.size());
-    CaptureWatch watch(stream);
-    try {
-      instance_ = record(stream, [&] { executor_->run(arguments, outputs, &watch); });
-    } catch (const std::exception& error) {
-      refuse_capture(plan(), watch.step, error.what());
-    }
+    instance_ = record_run(*executor_, stream, arguments, outputs);
     std::ranges::transform(outputs, outputs_.begin(), &Buffer::data);
   }
 
   const CudaGraphs& owner_;
   std::shared_ptr<const Executor> executor_;
   CudaStream stream_;
-  std::shared_ptr<Lane> lane_;
+  std::shared_ptr<CaptureLane> lane_;
   std::vector<const void*> weights_;
 
   /// The lane's mutex guards the rest.

@@ -114,7 +114,7 @@ void add_compiled_graph(const Graph& graph, bool list_nodes, Json& out) {
     nodes.push_back({{"name", name}, {"function", function}, {"inputs", inputs}});
   };
   out["inputs"] = out["outputs"] = Json::array();
-  for (const auto& [name, id] : graph.arguments) {
+  for (const auto& [name, id, on_cpu] : graph.arguments) {
     if (nodes.size() < graph.input_count)
       out["inputs"].push_back(value_json(name, graph.values[id]));
     add(name, "", {}, {id});

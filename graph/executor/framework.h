@@ -28,6 +28,9 @@ class Framework {
 
   [[nodiscard]] virtual const Host& host() const = 0;
 
+  /// Sets up its CUDA side. False if it sees no GPU.
+  [[nodiscard]] virtual bool start_gpus() const = 0;
+
   /// A step that returns all its results. Throws Error if there is no such op.
   [[nodiscard]] virtual std::shared_ptr<const BackendStep> step_for(
       const Call& call, const Extents& extents) const = 0;

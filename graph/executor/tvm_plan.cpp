@@ -188,6 +188,11 @@ class Planner {
     for (std::uint32_t at = 0; at < node.output_count; ++at)
       tensors.push_back(write(node.first_output + at));
     if (node.function == "__copy") return add_copy(node, tensors);
+    const auto on_cpu = [&](Plan::ValueId id) { return plan_[plan_[id].storage].on_cpu; };
+    if (std::ranges::any_of(tensors, on_cpu) && !std::ranges::all_of(tensors, on_cpu)) {
+      fail("node ", in_quotes(node.name),
+           " has tensors on two devices, and is no __copy. Export the graph again.");
+    }
 
     const std::optional<Kernel> kernel = kernels_.find(node.function);
     if (!kernel) {

@@ -56,6 +56,8 @@ struct Graph {
   struct Argument {
     std::string name;
     ValueId value = 0;
+    /// In a graph for a GPU: it is on the CPU, and stands only for its extents.
+    bool on_cpu = false;
   };
 
   /// Something that tracing assumed of the inputs' extents.

@@ -17,6 +17,8 @@ using enum DType;
 // between rows, so it keeps up for longer with a single one. benchmarks/thresholds.py shows both.
 constexpr std::int64_t kSmallMatmul = std::int64_t{1} << 17;
 constexpr std::int64_t kSmallVectorMatmul = std::int64_t{1} << 20;
+// On a GPU one thread makes each sum, and the others cannot help it.
+constexpr std::int64_t kDeepestOnGpu = 128;
 
 /// 0 if generated code cannot handle it.
 int kind_of(DType dtype) {
@@ -216,6 +218,9 @@ class Matcher {
     const std::optional<std::int64_t> work =
         (product(result_.shape) * tensor(0)->shape.back()).constant();
     if (!work) return "its size varies, so it goes to the library";
+    if (graph_.device.device_type != kDLCPU && tensor(0)->shape.back().typical() > kDeepestOnGpu) {
+      return "the library is faster at this depth";
+    }
     const bool has_one_row = result_.shape[result_.shape.size() - 2] == 1;
     return *work <= (has_one_row ? kSmallVectorMatmul : kSmallMatmul)
                ? ""

@@ -85,12 +85,14 @@ class Reader {
     }
     graph_.name = json.at("name");
     graph_.default_float = read_dtype(json.at("default_float"));
+    if (json.value("device", "cpu") == "cuda") graph_.device = {kDLCUDA, 0};
     graph_.convention = json.value("convention", "");
     for (const Json& pass : json.at("skipped")) graph_.skipped.insert(pass.get<std::string>());
     for (const Json& value : json.at("values")) add_value(value);
     for (const char* list : {"inputs", "weights"}) {
       for (const Json& argument : json.at(list)) {
-        graph_.arguments.push_back({argument.at(0), define(argument.at(1))});
+        graph_.arguments.push_back(
+            {argument.at(0), define(argument.at(1)), argument.size() > 2 && argument[2] == "cpu"});
       }
     }
     graph_.input_count = json["inputs"].size();

@@ -17,7 +17,9 @@ class CompiledModule(GraphModule):
     def __init__(self, graph: _native.Graph, weights: Sequence[Tensor]) -> None:
         convention = Convention.from_json(graph.convention)
         named = zip(graph.weight_names, weights, strict=True)
-        super().__init__(graph, [_with_strides(x, convention.strides.get(name)) for name, x in named])
+        super().__init__(
+            graph, [_with_strides(x, convention.strides.get(name)) for name, x in named]
+        )
         self._convention = convention
         self._result_spec: Any = None
         for name in convention.transient:
@@ -77,6 +79,8 @@ def compile(
     example_inputs: Tensor | Sequence[Any] | Mapping[str, Any],
     dynamic_shapes: Any = None,
     freeze: bool = False,
+    *,
+    cuda_graph: bool = False,
 ) -> GraphModule:
     """Trace a module or function, and compile its forward pass into one native call.
 
@@ -84,8 +88,12 @@ def compile(
     ``dynamic_shapes`` says in the form that ``torch.export.export`` takes. The result shares the
     model's weights and sees each change to them. With ``freeze`` it takes a copy instead, which
     allows more optimisation. For training, use ``torch.compile(model, backend="opbridge")``.
+
+    On a GPU, ``cuda_graph`` captures the launches once for each shape, and then replays them.
     """
     # Importing the tracer takes seconds.
     from opbridge._compiler.exported import compile_exported
 
-    return cast(GraphModule, compile_exported(model, example_inputs, dynamic_shapes, freeze))
+    return cast(
+        GraphModule, compile_exported(model, example_inputs, dynamic_shapes, freeze, cuda_graph)
+    )

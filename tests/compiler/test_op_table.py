@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from opbridge import _native
 from support.compiler import THOROUGH, compile_traced, steps, trace
+from support.cuda_emulator import check_cuda_kernels, needs_nvrtc
 
 OPS = sorted({name.removeprefix("aten::").partition(".")[0] for name in _native.table_ops()})
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -31,27 +32,27 @@ STAND_INS = {
 }
 
 
-def samples(op, dtype):
+def samples(op, dtype, device):
     name, function = STAND_INS.get(op, (op, None))
     for info in op_db:
-        if info.name in (name, f"nn.functional.{name}") and dtype in info.supported_dtypes("cpu"):
-            for sample in info.sample_inputs("cpu", dtype):
+        if info.name in (name, f"nn.functional.{name}") and dtype in info.supported_dtypes(device):
+            for sample in info.sample_inputs(device, dtype):
                 if not sample.kwargs.get("inplace"):
                     yield function or info.op, sample
 
 
-def chosen_samples(op, number):
+def chosen_samples(op, number, device):
     """A spread of those for float32, and a few for two other dtypes that differ from op to op."""
     dtypes = DTYPES if THOROUGH else [DTYPES[number % 6], DTYPES[6 + number % 3]]
     for dtype in [torch.float32, *dtypes]:
-        found = list(samples(op, dtype))
+        found = list(samples(op, dtype, device))
         if not THOROUGH:
             found = found[:: len(found) // (8 if dtype is torch.float32 else 2) + 1]
         yield from found
 
 
-def run_together(cases):
-    """One graph for all of them, since each graph costs a start of the compiler."""
+def together(cases):
+    """One function and its inputs, since each graph costs a start of the compiler."""
     arguments = [((sample.input, *sample.args), sample.kwargs) for _, sample in cases]
     leaves, spec = pytree.tree_flatten(arguments, is_leaf=lambda x: isinstance(x, torch.Size))
     places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
@@ -63,8 +64,7 @@ def run_together(cases):
         filled = spec.unflatten(given.get(at, leaf) for at, leaf in enumerate(leaves))
         return [op(*args, **kwargs) for (op, _), (args, kwargs) in zip(cases, filled, strict=True)]
 
-    net = compile_traced(trace(run, *tensors))
-    return net, net(*tensors), run(*tensors)
+    return run, tensors
 
 
 def assert_same(got, wanted, label):
@@ -86,11 +86,13 @@ def assert_same(got, wanted, label):
 
 
 @pytest.mark.parametrize("part", range(8))
-def test_samples_match_pytorch(part):
+def test_samples_match_pytorch(part, device):
     ops = OPS[part::8]
-    cases = {op: list(chosen_samples(op, OPS.index(op))) for op in ops}
+    cases = {op: list(chosen_samples(op, OPS.index(op), device)) for op in ops}
     labels = [f"{op} {sample.summary()}" for op in ops for _, sample in cases[op]]
-    net, got, wanted = run_together(list(itertools.chain(*cases.values())))
+    run, tensors = together(list(itertools.chain(*cases.values())))
+    net = compile_traced(trace(run, *tensors))
+    got, wanted = net(*tensors), run(*tensors)
 
     for one, other, label in zip(got, wanted, labels, strict=True):
         assert_same(one, other, label)
@@ -100,6 +102,21 @@ def test_samples_match_pytorch(part):
     assert [op for op in ops if not fused[op]] == [], "no sample reached these ops' generated code"
 
 
+@needs_nvrtc
+def test_the_cuda_for_each_op_compiles_and_matches_pytorch_on_the_cpu():
+    def some(number, op):
+        found = [case for case in chosen_samples(op, number, "cpu") if is_filled(case[1].input)]
+        return found if THOROUGH or "mm" in op else found[:: max(len(found) - 1, 1)]
+
+    def is_filled(x):
+        return not isinstance(x, torch.Tensor) or x.numel() > 0
+
+    run, tensors = together([case for item in enumerate(OPS) for case in some(*item)])
+    kernels = check_cuda_kernels(trace(run, *tensors), tensors, assert_same)
+    reached = {kernel["name"].removeprefix("fused_") for kernel in kernels}
+    assert [op for op in OPS if not any(op in name for name in reached)] == []
+
+
 SPECIAL = [0.0, -0.0, 1e-45, -1e-40, 1e-30, 1e-8, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -3.0, 6.0, 20.0]
 SPECIAL += [-20.0, 88.0, 89.0, -104.0, 1e30, -1e30, float("inf"), float("-inf"), float("nan")]
 UNARY = "abs neg sign floor ceil trunc round reciprocal sqrt rsqrt exp expm1 log log2 log10 log1p"
@@ -107,8 +124,8 @@ UNARY += " tanh sigmoid erf relu leaky_relu hardtanh hardsigmoid hardswish silu 
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_special_values_match_pytorch(dtype):
-    x = torch.tensor(SPECIAL, dtype=dtype)
+def test_special_values_match_pytorch(dtype, device):
+    x = torch.tensor(SPECIAL, dtype=dtype, device=device)
     ops = [getattr(torch.ops.aten, name) for name in UNARY.split()]
     pairs = [torch.maximum, torch.minimum, torch.div, torch.lt, torch.ne, torch.clamp_min]
 
@@ -126,10 +143,10 @@ def test_special_values_match_pytorch(dtype):
         )
 
 
-def test_promotion_follows_pytorch():
+def test_promotion_follows_pytorch(device):
     kinds = [torch.bool, torch.uint8, torch.int8, torch.int64, torch.float16, torch.bfloat16]
-    tensors = [(torch.arange(5) * 50).to(dtype) for dtype in kinds]
-    lone = [torch.tensor(3), torch.tensor(0.1, dtype=torch.float64)]
+    tensors = [(torch.arange(5) * 50).to(device, dtype) for dtype in kinds]
+    lone = [torch.tensor(3).to(device), torch.tensor(0.1, dtype=torch.float64).to(device)]
 
     def run(tensors, lone):
         pairs = [*itertools.combinations(tensors, 2), *itertools.product(tensors, [*lone, 2, 0.1])]
@@ -141,8 +158,8 @@ def test_promotion_follows_pytorch():
     assert not [step for step in steps(net) if step.startswith("aten::")]
 
 
-def test_constants_are_exact():
-    x, n = torch.ones(3, dtype=torch.float64), torch.zeros(3, dtype=torch.int64)
+def test_constants_are_exact(device):
+    x, n = torch.ones(3).to(device, torch.float64), torch.zeros(3).to(device, torch.int64)
 
     def run(x, n):
         return x * 0.1234567890123456789, x * 5e-324, x * -0.0, n + (2**53 + 1), n + -(2**63)

@@ -70,6 +70,11 @@ void* pointer(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
 
 CUresult cuInit(unsigned flags) { return flags == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE; }
 
+/// NVRTC asks, to reach the driver's cache.
+CUresult cuGetExportTable(const void** /*table*/, const CUuuid* /*id*/) {
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+
 CUresult cuGetErrorString(CUresult /*status*/, const char** text) {
   *text = "the stand-in refused";
   return CUDA_SUCCESS;
@@ -112,8 +117,9 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   static std::list<CUfunc_st> functions;
   const Lock lock(mutex);
-  *function = &functions.emplace_back(CUfunc_st{name, module->gpu});
-  return driver.kernels.contains(name) ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+  *function = &functions.emplace_back(
+      CUfunc_st{std::string_view(name).starts_with("fused_") ? "fused_" : name, module->gpu});
+  return driver.kernels.contains((*function)->name) ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
 CUresult cuModuleGetGlobal(CUdeviceptr* address, size_t* bytes, CUmodule /*module*/,

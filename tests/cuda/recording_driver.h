@@ -15,6 +15,7 @@ struct RecordingDriver {
 
   /// Such as `launch scale on main: 2x1x1 blocks of 1x64x1, 0 shared bytes`.
   std::vector<std::string> log;
+  /// All generated kernels go by the name `fused_`.
   std::map<std::string, Kernel> kernels;
   /// A stream that the driver created is `capture`.
   std::map<void*, std::string> stream_names;

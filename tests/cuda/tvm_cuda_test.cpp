@@ -137,6 +137,8 @@ TEST_F(TvmCuda, RefusesWhatItCouldNotLaunch) {
   EXPECT_THAT(fault("ptx", "cuu"), HasSubstr("in the format 'cuu'"));
   EXPECT_THAT(fault("threadIdx.y", "threadIdx.w"), HasSubstr("launch parameter threadIdx.w"));
   EXPECT_THAT(fault("\2\x20", "\2\x10"), HasSubstr("a scalar of code 2 and 16 bits"));
+  EXPECT_THAT(refusal([&] { return load({graph.call("add_one", {x}, {})}); }),
+              HasSubstr("has tensors on two devices"));
   EXPECT_THAT(refusal([&] { return load({graph.call("add_one", {x}, {.pool = 0})}); }),
               HasSubstr("storage id of a value on another device"));
 }

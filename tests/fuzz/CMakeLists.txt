@@ -1,5 +1,5 @@
 foreach(name binary_fuzzer graph_fuzzer signature_fuzzer)
   add_executable(${name} ${name}.cpp)
-  target_link_libraries(${name} PRIVATE opbridge_graph)
+  target_link_libraries(${name} PRIVATE opbridge_graph atomic)
   target_link_options(${name} PRIVATE -fsanitize=fuzzer)
 endforeach()

@@ -28,7 +28,7 @@ void run(Plan plan) {
   for (const Plan::Storage& storage : plan.storages) total += storage.bytes;
   const testing::FakeHost host;
   const Executor executor(std::move(plan), host);
-  if (total > kLargestRun) return;
+  if (total > kLargestRun || executor.plan().device.device_type != kDLCPU) return;
   std::vector<Buffer> buffers;
   std::vector<const void*> arguments;
   for (const Plan::ValueId id : executor.plan().arguments) {

@@ -1,20 +1,6 @@
 import pytest
 import torch
 
-_CUDA = pytest.param(
-    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-)
-
-
-@pytest.fixture(params=["cpu", _CUDA])
-def device(request):
-    return request.param
-
-
-@pytest.fixture(params=[_CUDA])
-def gpu(request):
-    return request.param
-
 
 @pytest.fixture(params=["float32", "float64", "bfloat16", "float16"])
 def dtype(request):

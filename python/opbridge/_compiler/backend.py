@@ -1,5 +1,6 @@
 """``torch.compile(model, backend="opbridge")``, which PyTorch finds through an entry point."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,12 +10,16 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from opbridge._compiler.decompositions import decompositions
+from opbridge._compiler.epilogues import fuse_epilogues
 from opbridge._compiler.roles import Roles
 from opbridge._compiler.split import split
 
 
-def _compile(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
-    compiled = split(module, Roles(module.graph), "torch.compile")
+def _compile(module: fx.GraphModule, example_inputs: Sequence[Any], cuda_graph: bool) -> Any:
+    fuse_epilogues(module.graph)
+    roles = Roles(module.graph)
+    # A model on a GPU may have parts that are all on the CPU.
+    compiled = split(module, roles, "torch.compile", cuda_graph and roles.device.type == "cuda")
     return make_boxed_func(compiled.forward)
 
 
@@ -25,12 +30,17 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Any:
-    if options or mode not in (None, "default"):
-        raise ValueError(f"opbridge: the backend has no {options or mode!r}. Leave it out.")
-    # AOTAutograd takes the writes to inputs and buffers out of the graph, and makes them afterwards.
+    unknown = dict(options or {})
+    cuda_graph = bool(unknown.pop("cuda_graph", mode == "reduce-overhead"))
+    if unknown or mode not in (None, "default", "reduce-overhead"):
+        raise ValueError(
+            f"opbridge: the backend has no {unknown or mode!r}. Its one option is 'cuda_graph'."
+        )
+    compiler = functools.partial(_compile, cuda_graph=cuda_graph)
+    # AOTAutograd takes the writes to inputs and buffers out of the graph, and makes them later.
     return aot_autograd(
-        fw_compiler=_compile,
-        bw_compiler=_compile,
+        fw_compiler=compiler,
+        bw_compiler=compiler,
         partition_fn=min_cut_rematerialization_partition,
         decompositions=decompositions(),
     )(module, example_inputs)

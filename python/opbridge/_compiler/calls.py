@@ -59,7 +59,9 @@ def read_call(node: fx.Node, symbol: Callable[[Any], Json]) -> Call:
             value = _argument(argument.default_value, call.operands, symbol)
         else:
             continue
-        call.arguments[argument.name] = {"written": value["tensor"]} if argument.name in written else value
+        call.arguments[argument.name] = (
+            {"written": value["tensor"]} if argument.name in written else value
+        )
     returned = len(op._schema.returns)
     call.picks = {max(returned, 1) + at: returned + n for n, at in enumerate(written.values())}
     return call
@@ -100,7 +102,11 @@ def _argument(value: Any, operands: list[fx.Node], symbol: Callable[[Any], Json]
         return {"size": translate(value, symbol)}
     if isinstance(value, torch.SymFloat) and expression(value).is_Number:
         value = float(expression(value))
-    if value is None or isinstance(value, str) or (isinstance(value, int) and -(2**63) <= value < 2**63):
+    if (
+        value is None
+        or isinstance(value, str)
+        or (isinstance(value, int) and -(2**63) <= value < 2**63)
+    ):
         return value
     if isinstance(value, float):
         return {"float": _real(value)}
@@ -108,7 +114,9 @@ def _argument(value: Any, operands: list[fx.Node], symbol: Callable[[Any], Json]
         return {"complex": [_real(value.real), _real(value.imag)]}
     if isinstance(value, list | tuple):
         return [_argument(item, operands, symbol) for item in value]
-    if isinstance(value, torch.device | torch.memory_format) or value is torch.strided:
+    if isinstance(value, torch.device):
+        return {"device": value.type}  # Each step runs with the graph's GPU current.
+    if isinstance(value, torch.memory_format) or value is torch.strided:
         return {type(value).__name__: torch_name(value)}
     if isinstance(value, torch.dtype) and torch_name(value) in DTYPES:
         return {"dtype": torch_name(value)}

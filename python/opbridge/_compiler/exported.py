@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 from torch.export.graph_signature import InputKind, OutputKind
 
 from opbridge._compiled import CompiledModule, compiled_module, share_state
+from opbridge._compiler.epilogues import fuse_epilogues
 from opbridge._compiler.importer import Importer
 from opbridge._compiler.roles import Roles
 from opbridge._compiler.sizes import SYMBOLIC, InexpressibleError
@@ -99,8 +100,9 @@ class _Lowering:
             strides={name: x.stride() for name, x in layouts.items() if not x.is_contiguous()},
         )
 
-    def lower(self, convention: Convention) -> nn.Module:
+    def lower(self, convention: Convention, cuda_graph: bool) -> nn.Module:
         self._graph.eliminate_dead_code()
+        fuse_epilogues(self._graph)
         roles = Roles(self._graph)
         outputs: Any = self._graph.output_node().args[0]
         ends = [*self._inputs, *self._weights.values(), *self._constants, *outputs]
@@ -109,7 +111,14 @@ class _Lowering:
         }
         obstacles = roles.reasons or obstacles
 
-        importer = Importer(roles, self._name)
+        if cuda_graph and obstacles:
+            node, reason = next(iter(obstacles.items()))
+            raise RuntimeError(
+                f"{self._name}: node {node.name!r} cannot be captured in a CUDA graph, since "
+                f"{reason}. Leave out cuda_graph."
+            )
+
+        importer = Importer(roles, self._name, cuda_graph)
         inputs = dict(zip(self._inputs, convention.input_names(), strict=True))
         checked = {node: name for node, name in inputs.items() if roles.is_expressible(node)}
         importer.add_inputs(checked)
@@ -178,7 +187,11 @@ def _is_variable(placeholder: fx.Node) -> bool:
 
 
 def compile_exported(
-    model: Callable[..., Any], example_inputs: Any, dynamic_shapes: Any, freeze: bool
+    model: Callable[..., Any],
+    example_inputs: Any,
+    dynamic_shapes: Any,
+    freeze: bool,
+    cuda_graph: bool,
 ) -> nn.Module:
     name = (
         type(model).__name__
@@ -193,4 +206,4 @@ def compile_exported(
         is_single = not isinstance(example_inputs, list | tuple)
         arguments = signature.bind(*([example_inputs] if is_single else example_inputs))
     lowering = _Lowering(Traced(module, arguments, dynamic_shapes), module, name, freeze)
-    return lowering.lower(lowering.convention(arguments))
+    return lowering.lower(lowering.convention(arguments), cuda_graph)

@@ -1,5 +1,6 @@
 """Writes FX nodes in the graph format, and hands them to the compiler."""
 
+import contextlib
 import itertools
 import json
 import operator
@@ -23,8 +24,8 @@ _dump_numbers = itertools.count()
 class Importer:
     """One graph. A tensor that it reads but was not told of becomes an input."""
 
-    def __init__(self, roles: Roles, name: str) -> None:
-        self._roles = roles
+    def __init__(self, roles: Roles, name: str, cuda_graph: bool = False) -> None:
+        self._roles, self._cuda_graph = roles, cuda_graph
         #: What each input stands for. A Source is a number ``n``, and is passed as a tensor of
         #: shape ``(max(n, 0), max(-n, 0), 0)``.
         self.inputs: list[fx.Node | Source] = []
@@ -34,6 +35,7 @@ class Importer:
         self._graph: dict[str, Any] = {
             "version": 1,
             "name": name,
+            "device": roles.device.type,
             "default_float": torch_name(torch.get_default_dtype()),
             "skipped": skipped,
         } | {key: [] for key in ("values", "inputs", "weights", "nodes", "outputs", "checks")}
@@ -53,7 +55,7 @@ class Importer:
         """Takes a copy of the tensor, with the same strides."""
         steps = zip(tensor.shape, tensor.stride(), strict=True)
         span = 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
-        copy = tensor.detach().as_strided([span], [1]).clone()
+        copy = tensor.detach().as_strided([span], [1]).to("cpu", copy=True)
         self._define(node, constant=len(self._constants))
         self._constants.append(copy.as_strided(tensor.shape, tensor.stride()))
 
@@ -72,11 +74,13 @@ class Importer:
     def compile(self, outputs: Iterable[fx.Node], convention: str = "") -> _native.Graph:
         text, dump = self.to_json(outputs, convention), _dumper()
         # Folding runs real ops, which a tracer that is still active must not see.
-        with _disable_current_modes():
+        device = self._roles.device
+        on_gpu = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+        with _disable_current_modes(), on_gpu:
             graph = _native.compile_graph(text, self._constants, dump)
         if dump:
             dump("explain", graph.explain().decode())
-        return graph
+        return graph.with_cuda_graphs() if self._cuda_graph else graph
 
     def _add_call(self, node: fx.Node) -> None:
         call = read_call(node, self._symbol)
@@ -146,7 +150,8 @@ class Importer:
     def _add_number(self, source: Source, name: str) -> None:
         shape = [["extent", len(self.inputs), 0], ["extent", len(self.inputs), 1], 0]
         self.inputs.append(source)
-        self._graph["inputs"].append([name, len(self._graph["values"])])
+        place = ["cpu"] if self._roles.device.type == "cuda" else []
+        self._graph["inputs"].append([name, len(self._graph["values"]), *place])
         self._graph["values"].append({"dtype": "uint8", "shape": shape, "strides": [1, 1, 1]})
 
 

@@ -38,6 +38,8 @@ class Role(enum.Enum):
 class Roles(dict[fx.Node, Role]):
     def __init__(self, graph: fx.Graph) -> None:
         self.sources = find_sources(graph.find_nodes(op="placeholder"))
+        #: Where the compiled graphs run: the first GPU that any value is on, or else the CPU.
+        self.device = _first_gpu(graph) or torch.device("cpu")
         #: For each call that is foreign, why.
         self.reasons: dict[fx.Node, str] = {}
         self._roots: dict[fx.Node, fx.Node] = {}
@@ -69,7 +71,9 @@ class Roles(dict[fx.Node, Role]):
         if isinstance(value, (*SYMBOLIC, int, float)) and _reads_only_sizes(node):
             return Role.NUMBER
 
-        for item in value if isinstance(value, list | tuple) else [value]:
+        if self.device.type == "cuda" and _handles_misplaced_seeds(node):
+            raise InexpressibleError("tracing does not know the device of its random seeds")
+        for item in _used_results(node):
             if item is not None:
                 self._check_tensor(item)
         if value is None and node.users:
@@ -99,7 +103,7 @@ class Roles(dict[fx.Node, Role]):
         is_lazy = value.is_conj() or value.is_neg()
         if value.layout != torch.strided or value.is_nested or is_lazy:
             raise InexpressibleError("a tensor is not plain and strided")
-        if value.device.type != "cpu" or torch_name(value.dtype) not in DTYPES:
+        if value.device != self.device or torch_name(value.dtype) not in DTYPES:
             raise InexpressibleError(f"a tensor is {value.dtype} on {value.device}")
         for size in (*value.shape, *map(plain_stride, value.stride())):
             translate(size, self._symbol)
@@ -119,6 +123,27 @@ def view_offset(view: Tensor, base: Tensor) -> Any:
     return (plain_stride(view.storage_offset()) - start).expand()
 
 
+def _first_gpu(graph: fx.Graph) -> torch.device | None:
+    values = (node.meta.get("val") for node in graph.nodes)
+    return next((x.device for x in values if isinstance(x, Tensor) and x.is_cuda), None)
+
+
+def _used_results(node: fx.Node) -> list[Any]:
+    """Attention also gives numbers and seeds, which only its backward reads."""
+    value = node.meta.get("val")
+    if not isinstance(value, list | tuple):
+        return [value]
+    if all(user.target is operator.getitem for user in node.users):
+        return [user.meta.get("val") for user in node.users]
+    return list(value)
+
+
+def _handles_misplaced_seeds(node: fx.Node) -> bool:
+    """This attention leaves its seeds on the CPU, unless its stream is being captured."""
+    name = getattr(node.target, "__name__", "")
+    return "efficient_attention" in name and ("backward" in name or len(node.users) > 1)
+
+
 def _reads_only_sizes(node: fx.Node) -> bool:
     if isinstance(node.target, OpOverload):
         return node.target.overloadpacket in _SIZE_QUERIES
@@ -128,7 +153,11 @@ def _reads_only_sizes(node: fx.Node) -> bool:
 
 def _is_view(node: fx.Node) -> bool:
     op = node.target
-    if not isinstance(op, OpOverload) or op._schema.is_mutable or op.namespace not in ("aten", "prims"):
+    if (
+        not isinstance(op, OpOverload)
+        or op._schema.is_mutable
+        or op.namespace not in ("aten", "prims")
+    ):
         return False
     unmarked = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
     return bool(op.is_view or op.overloadpacket in unmarked) and not op._can_decompose()
