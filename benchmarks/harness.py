@@ -40,7 +40,7 @@ def compare(
 ) -> dict[str, float]:
     """The median seconds per call of each. They take turns, so that drift reaches all alike.
 
-    ``rest`` comes before each turn, and can wait for the last contestant's threads to stop spinning.
+    ``rest`` comes before each turn, and can wait until the last one's threads stop spinning.
     """
     calls = {}
     for name, work in contestants.items():
