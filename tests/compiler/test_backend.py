@@ -102,6 +102,15 @@ def test_nodes_that_pytorch_must_run():
         torch.testing.assert_close(*results)
 
 
+def test_lazily_conjugated_tensors():
+    def function(x):
+        return torch.view_as_real(torch.view_as_complex(x).conj() * 2j).square().sum(1)
+
+    x = torch.randn(3, 2, requires_grad=True)
+    gradients = [torch.autograd.grad(run(x).sum(), x) for run in (backend(function), function)]
+    torch.testing.assert_close(*gradients)
+
+
 def test_autocast():
     model, x = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8)), torch.randn(4, 8)
     with torch.autocast("cpu", torch.bfloat16):

@@ -158,6 +158,17 @@ def test_promotion_follows_pytorch(device):
     assert not [step for step in steps(net) if step.startswith("aten::")]
 
 
+def test_kernels_that_differ_only_in_dtype_are_not_merged():
+    """GCC 12 took such tails for one function, and compared integers as floats."""
+    dtypes = [torch.float32, torch.int32, torch.int64, torch.float64]
+    inputs = [(torch.arange(5) * sign - 9).to(dtype) for dtype in dtypes for sign in (1, -1)]
+
+    def run(*inputs):
+        return [a > b for a, b in zip(inputs[::2], inputs[1::2], strict=True)]
+
+    torch.testing.assert_close(list(compile_traced(trace(run, *inputs))(*inputs)), run(*inputs))
+
+
 def test_constants_are_exact(device):
     x, n = torch.ones(3).to(device, torch.float64), torch.zeros(3).to(device, torch.int64)
 

@@ -78,7 +78,7 @@ class Roles(dict[fx.Node, Role]):
                 self._check_tensor(item)
         if value is None and node.users:
             raise InexpressibleError("its result was not traced")
-        if _is_view(node):
+        if isinstance(first, fx.Node) and _is_view(node):
             self._check_node(self.root(first))
             self._check_offsets(node, self.root(first))
             self._roots[node] = self.root(first)

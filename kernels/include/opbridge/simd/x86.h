@@ -12,6 +12,12 @@ inline namespace OPBRIDGE_TARGET {
 namespace simd::detail::x86 {
 
 #if defined(__x86_64__)
+
+/// What an instruction that serves every element type gives. GCC 12 merges functions that differ
+/// only in the type of an asm's result, and would then compare one's integers as the other's
+/// floats.
+template <class V>
+using Raw = Vec<unsigned char, sizeof(V)>;
 inline constexpr int kRegisterBytes = OPBRIDGE_SIMD_BYTES;
 #else
 inline constexpr int kRegisterBytes = 0;
@@ -161,12 +167,12 @@ OPBRIDGE_SIMD_INLINE unsigned long long first_bits(Count count) {
 
 template <class V>
 OPBRIDGE_SIMD_INLINE V load_masked(const void* from, Count bytes) {
-  V v;
+  Raw<V> v;
   __asm__ volatile("vmovdqu8 (%1), %0%{%2%}%{z%}"
                    : "=v"(v)
                    : "r"(from), "Yk"(first_bits(bytes))
                    : "memory");
-  return v;
+  return as<V>(v);
 }
 
 template <class V>
@@ -179,9 +185,9 @@ OPBRIDGE_SIMD_INLINE void store_masked(void* to, V v, Count bytes) {
 template <class V>
 OPBRIDGE_SIMD_INLINE V load_masked(const void* from, Count bytes) {
   const auto mask = first_lanes<Vec<int, sizeof(V) / 4> >(bytes / 4);
-  V v;
+  Raw<V> v;
   __asm__ volatile("vpmaskmovd (%1), %2, %0" : "=x"(v) : "r"(from), "x"(mask) : "memory");
-  return v;
+  return as<V>(v);
 }
 
 template <class V>
