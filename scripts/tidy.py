@@ -48,7 +48,7 @@ def check(unit: Path, is_built: bool) -> bool:
     if is_built:
         return subprocess.run([*command, f"-p={BUILD}"]).returncode == 0
     # The examples, and the modules that tests build as a user would.
-    foreign = [BUILD, folder_of("torch"), folder_of("tvm_ffi")]
+    foreign = [folder_of("tvm_ffi"), folder_of("torch"), BUILD]  # The first has the newest DLPack.
     flags = [f"-I{ROOT / folder}" for folder in (".", "kernels/include", "bridge/include")]
     flags += [f"-isystem{folder}/include" for folder in foreign]
     flags += ["-std=c++20"] if unit.suffix == ".cpp" else []
