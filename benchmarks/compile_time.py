@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,9 @@ def time_one_compiler(name: str) -> None:
     def inductor(module: fx.GraphModule, inputs: Any) -> Any:
         return compile_fx(module, inputs, inner_compile=timed(compile_fx_inner))
 
-    ours = aot_autograd(fw_compiler=timed(_compile), decompositions=decompositions())
+    ours = aot_autograd(
+        fw_compiler=timed(partial(_compile, cuda_graph=False)), decompositions=decompositions()
+    )
     for model, inputs in [(lambda x: x.exp().sum(), [torch.ones(99)]), *models().values()]:
         seconds: list[float] = []
         with torch.no_grad():
