@@ -33,6 +33,8 @@ class Call:
     @property
     def is_pure(self) -> bool:
         is_random = torch.Tag.nondeterministic_seeded in self.op.tags
+        if self.arguments.get("dropout_p") in (0, {"float": 0}):
+            is_random = False
         return self.op.namespace == "aten" and not is_random and bool(self.op._schema.returns)
 
 

@@ -13,10 +13,10 @@ aten, prims = torch.ops.aten, torch.ops.prims
 #: PyTorch's own formulas serve for these. An op that is no faster in pieces is not listed.
 _NAMES = """
     _fused_rms_norm _fused_rms_norm_backward _log_softmax _log_softmax_backward_data
-    _native_batch_norm_legit_no_training _safe_softmax _softmax _softmax_backward_data addcdiv
-    addcmul elu elu_backward gelu_backward glu hardsigmoid_backward hardswish_backward
-    hardtanh_backward leaky_relu_backward lerp logsumexp mish mish_backward mse_loss
-    mse_loss_backward native_dropout_backward native_layer_norm native_layer_norm_backward
+    _native_batch_norm_legit _native_batch_norm_legit_no_training _safe_softmax _softmax
+    _softmax_backward_data addcdiv addcmul elu elu_backward gelu_backward glu hardsigmoid_backward
+    hardswish_backward hardtanh_backward leaky_relu_backward lerp logsumexp mish mish_backward
+    mse_loss mse_loss_backward native_dropout_backward native_layer_norm native_layer_norm_backward
     sigmoid_backward silu_backward softplus softplus_backward tanh_backward threshold
     threshold_backward
 """
