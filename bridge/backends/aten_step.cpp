@@ -2,7 +2,6 @@
 
 #include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/core/GradMode.h>
 
 #include <algorithm>
 #include <utility>
@@ -119,9 +118,7 @@ class AtenStep final : public BackendStep {
 
   void run(std::span<const DLTensor* const> operands, std::span<const DLTensor* const> results,
            std::span<Buffer> returned) const override {
-    const c10::impl::ExcludeDispatchKeyGuard below(
-        c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
-    const c10::AutoGradMode no_grad(false);
+    const BelowAutograd below;
     c10::SmallVector<at::Tensor, 4> tensors = call(operands);
     for (std::size_t at = 0; at < results.size(); ++at) {
       at::Tensor result =

@@ -2,10 +2,18 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/core/GradMode.h>
 
 #include "kernels/loader/host.h"
 
 namespace opbridge {
+
+/// While one lives, this thread's calls see neither autograd nor autocast.
+class BelowAutograd {
+  c10::impl::ExcludeDispatchKeyGuard excluded_{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                               c10::autocast_dispatch_keyset};
+  c10::AutoGradMode no_grad_{false};
+};
 
 /// A view of a step's operand. It owns nothing, so it must not outlive the step.
 [[nodiscard]] at::Tensor borrow_tensor(const DLTensor& tensor);

@@ -23,8 +23,8 @@ const ProgramReaders& readers() {
   static const ProgramReaders table{
       {std::string(TvmProgram::kKind), TvmProgram::read},
       {std::string(CompiledProgram::kKind),
-       [](const Bundle& bundle, const Host& /*host*/) -> std::shared_ptr<const Program> {
-         return std::make_shared<const CompiledProgram>(bundle, torch_framework());
+       [](const Bundle& bundle, const Framework& framework) -> std::shared_ptr<const Program> {
+         return std::make_shared<const CompiledProgram>(bundle, framework);
        }},
   };
   return table;
@@ -132,7 +132,7 @@ std::string GraphHandle::to_bytes() const { return bundle_of(*program_).bytes();
 
 std::shared_ptr<GraphHandle> GraphHandle::from_bytes(std::string_view bytes,
                                                      const std::string& name) {
-  return create(open_bundle(Source(bytes, name), readers(), torch_host()).program);
+  return create(open_bundle(Source(bytes, name), readers(), torch_framework()).program);
 }
 
 void GraphHandle::save(const std::filesystem::path& path, at::TensorList weights) const {
@@ -149,11 +149,11 @@ void GraphHandle::save_params(const std::filesystem::path& path, at::TensorList 
 }
 
 LoadedGraph load_graph(const GraphFiles& files) {
-  return with_weights(open_graph(files, readers(), torch_host()));
+  return with_weights(open_graph(files, readers(), torch_framework()));
 }
 
 LoadedGraph load_system_graph(const std::string& prefix) {
-  return with_weights(open_system_graph(prefix, torch_host()), "system library " + prefix);
+  return with_weights(open_system_graph(prefix, torch_framework()), "system library " + prefix);
 }
 
 at::Tensor read_weight(const StoredTensor& stored, const Program::Argument& argument) {

@@ -13,8 +13,7 @@ void convolve(const Machine& machine, const Windows& windows, const PackedMatrix
 /// The same, with each sum taken as it is defined.
 void convolve_directly(const Machine& machine, const Windows& windows, const PackedMatrix& weights);
 
-/// `weights` is [kernel row][kernel column][channel]. All must be finite, since the padding is
-/// skipped and not multiplied.
+/// `weights` is [kernel row][kernel column][channel].
 void convolve_depthwise(const Machine& machine, const Windows& windows, const float* weights);
 
 /// NaN wins, and the padding never does.

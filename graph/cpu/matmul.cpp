@@ -221,4 +221,14 @@ void matmul(const Machine& machine, const Matmul& problem, const PackedMatrix& b
   if (!is_empty(problem)) BlockedProduct(machine, problem, nullptr, &b).run();
 }
 
+void apply_epilogue(const Machine& machine, float* c, std::int64_t m, std::int64_t n,
+                    const Epilogue& epilogue) {
+  const Matmul p{.m = m, .n = n, .c = c, .c_row_stride = n, .epilogue = epilogue};
+  if (is_empty(p)) return;
+  const Blocking blocking{divide_up(kBlockFloats / 32, n), n};
+  machine.run(blocking.count(p), workers_for(machine, p), 0, [&](std::int64_t task, Worker&) {
+    machine.routines().finish(product_of(p, blocking.block(p, task), 0));
+  });
+}
+
 }  // namespace opbridge::cpu

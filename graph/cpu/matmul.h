@@ -61,4 +61,8 @@ void matmul(const Machine& machine, const Matmul& problem, const Matrix& b);
 /// `b` serves every batch, and was packed at the machine's level.
 void matmul(const Machine& machine, const Matmul& problem, const PackedMatrix& b);
 
+/// For a compact product that something else has computed.
+void apply_epilogue(const Machine& machine, float* c, std::int64_t m, std::int64_t n,
+                    const Epilogue& epilogue);
+
 }  // namespace opbridge::cpu

@@ -118,6 +118,8 @@ struct Routines {
   /// Needs a_step 1, one segment and no row offsets. Here `b_stride` separates the columns of b,
   /// each of which is contiguous, and there may be any number. The residual must not be `c`.
   void (*multiply_by_dots)(const PanelProduct& product);
+  /// Applies the epilogue to what is already in `c`.
+  void (*finish)(const PanelProduct& product);
   /// Writes [depth][width rounded up to the lanes], padded with zeros. At most one panel wide.
   void (*pack_panel)(const Slab& slab, float* to);
   /// Writes [tile][depth][kTileRows]. Needs width_stride 1.

@@ -72,6 +72,8 @@ class Builder {
     }
     if (const auto* call = std::get_if<Call>(&node.work)) {
       step.call = Plan::BackendCall{framework_.step_for(*call, extents_), std::move(operands)};
+    } else if (const auto* offloaded = std::get_if<Offloaded>(&node.work)) {
+      step.call = Plan::BackendCall{offloaded->step, std::move(operands)};
     } else if (const auto& cuda = kernels_.cuda()) {
       step.call = Plan::BackendCall{cuda->step(position, extents_), std::move(operands)};
     } else {

@@ -18,6 +18,8 @@ constexpr std::string_view kJsonSection = "compiled/graph";
 constexpr std::string_view kConstantsSection = "compiled/constants";
 constexpr std::string_view kOpsSection = "compiled/ops";
 constexpr std::size_t kMostPlans = 64;
+/// A bundle with fewer bytes of constants is not worth keeping open.
+constexpr std::size_t kMostHeldBytes = std::size_t{1} << 20;
 
 /// Graphs seldom run inside each other, so they can all work in the same memory.
 std::shared_ptr<ArenaPool> shared_arenas() {
@@ -40,6 +42,15 @@ CompiledProgram::Imported read_imported(const Bundle& bundle, const Host& host) 
     imported.constant_bytes.push_back(data.size());
   }
   return imported;
+}
+
+void write_constants(const CompiledProgram::Imported& imported, BinaryWriter& constants) {
+  constants.number(imported.constants.size());
+  for (std::size_t at = 0; at < imported.constants.size(); ++at) {
+    constants.number(imported.constant_bytes[at]);
+    constants.borrow(
+        {static_cast<const char*>(imported.constants[at].data), imported.constant_bytes[at]});
+  }
 }
 
 Graph parse(const CompiledProgram::Imported& imported, const std::string& source) {
@@ -90,6 +101,12 @@ CompiledProgram::CompiledProgram(const Bundle& bundle, const Framework& framewor
     : framework_(framework), imported_(read_imported(bundle, framework.host())) {
   Graph graph = parse(imported_, bundle.name());
   graph.name = bundle.name();
+  // The passes then free each weight as they pack it, and a model is in memory only once.
+  if (const StoredSection stored = bundle.stored(kConstantsSection);
+      stored.source.is_in_file() && stored.source.size() > kMostHeldBytes) {
+    stored_constants_ = stored;
+    imported_.constants.clear();
+  }
   load_ops(bundle);
   compile(std::move(graph), &bundle, {});
 }
@@ -210,12 +227,10 @@ std::shared_ptr<const Executor> CompiledProgram::executor_for(
 
 void CompiledProgram::write(BundleWriter& writer) const {
   writer.section(kJsonSection).borrow(imported_.json);
-  BinaryWriter& constants = writer.section(kConstantsSection);
-  constants.number(imported_.constants.size());
-  for (std::size_t at = 0; at < imported_.constants.size(); ++at) {
-    constants.number(imported_.constant_bytes[at]);
-    constants.borrow(
-        {static_cast<const char*>(imported_.constants[at].data), imported_.constant_bytes[at]});
+  if (stored_constants_) {
+    writer.forward(kConstantsSection, *stored_constants_);
+  } else {
+    write_constants(imported_, writer.section(kConstantsSection));
   }
   kernels_.write(writer);
 

@@ -10,6 +10,7 @@
 
 #include "graph/codegen/kernel_set.h"
 #include "graph/executor/program.h"
+#include "graph/format/bundle.h"
 #include "graph/passes/pipeline.h"
 
 namespace opbridge {
@@ -54,6 +55,8 @@ class CompiledProgram final : public Program {
 
   const Framework& framework_;
   Imported imported_;
+  /// If set, the plain constants are left in this file, and `imported_` has none.
+  std::optional<StoredSection> stored_constants_;
   /// For each op of the imported graph that is not ATen's, the name that is called for it.
   std::map<std::string, std::string> ops_;
   Graph graph_;

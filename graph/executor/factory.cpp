@@ -25,10 +25,6 @@ void check_runnable(const Blob& blob, const std::string& name) {
              ": it was built for TVM's AOT executor (AotExecutorFactory), so it has no graph. "
              "Build it with the graph executor.");
     }
-    if (record.key.ends_with("_json")) {
-      refuse(name, ": it holds a module of kind ", in_quotes(record.key),
-             ", which opbridge cannot run. Export the model for llvm, c or cuda.");
-    }
   }
 }
 
@@ -79,25 +75,27 @@ Tensors joined(Tensors first, const Tensors& second) {
 }
 
 template <class Kernels>
-Factory tvm_factory(const Blob::Factory& parts, const Kernels& kernels, const Tensors& extra,
-                    const Host& host) {
+Factory tvm_factory(const Blob::Factory& parts, const Blob& blob, const Kernels& kernels,
+                    const Tensors& extra, const Framework& framework) {
   const Tensors tensors = joined(parts.params, extra);
-  TvmProgram::Text text{read_graph_text(parts.graph_json), parts.module_name, {}};
+  TvmProgram::Text text{
+      read_graph_text(parts.graph_json), parts.module_name, {}, copy_regions(blob)};
   for (const StoredTensor& tensor : tensors) text.weights.insert(tensor.name);
   return with_weights(
-      std::make_shared<const TvmProgram>(std::move(text), kernels, parts.graph_json.name(), host),
+      std::make_shared<const TvmProgram>(std::move(text), kernels, parts.graph_json.name(),
+                                         framework.host(), &framework),
       tensors);
 }
 
 Factory bundle_factory(const Source& source, const ProgramReaders& readers, const Tensors& extra,
-                       const Host& host) {
+                       const Framework& framework) {
   const Bundle bundle(source);
   const auto reader = readers.find(bundle.kind());
   if (reader == readers.end()) {
     refuse(bundle.name(), ": it holds a graph of kind ", in_quotes(bundle.kind()),
            ", which this opbridge does not know. Upgrade opbridge.");
   }
-  std::shared_ptr<const Program> program = reader->second(bundle, host);
+  std::shared_ptr<const Program> program = reader->second(bundle, framework);
   const bool has_weights = bundle.sections().contains(kWeightsSection);
   if (!has_weights && extra.empty()) return {std::move(program), {}};
   return with_weights(
@@ -107,14 +105,15 @@ Factory bundle_factory(const Source& source, const ProgramReaders& readers, cons
 
 }  // namespace
 
-Factory open_graph(const GraphFiles& files, const ProgramReaders& readers, const Host& host) {
+Factory open_graph(const GraphFiles& files, const ProgramReaders& readers,
+                   const Framework& framework) {
   const Source source = Source::open(files.graph);
   const Tensors params = files.params ? read_params(Source::open(*files.params)) : Tensors{};
   const bool is_bundle = source.starts_with(kBundleMagic);
   if (files.module && (is_bundle || source.starts_with(ELFMAG))) {
     refuse(source.name(), ": it holds its own kernels. Leave out 'module', or pass graph JSON.");
   }
-  if (is_bundle) return bundle_factory(source, readers, params, host);
+  if (is_bundle) return bundle_factory(source, readers, params, framework);
   if (source.starts_with(kParamsMagic)) {
     refuse(source.name(), ": it is a params file. Pass the graph first, and this as 'params'.");
   }
@@ -124,25 +123,26 @@ Factory open_graph(const GraphFiles& files, const ProgramReaders& readers, const
       refuse(source.name(),
              ": it has kernels but no graph. Pass the graph's JSON, and this as 'module'.");
     }
-    return tvm_factory(*library.blob.factory, library.open(), params, host);
+    return tvm_factory(*library.blob.factory, library.blob, library.open(), params, framework);
   }
   if (!files.module) {
     static_cast<void>(parse_tvm_graph(read_graph_text(source), source.name()));
     refuse(source.name(), ": it is a graph without kernels. Pass their library as 'module'.");
   }
   Export library = read_export(Source::open(*files.module), *files.module);
-  return tvm_factory({source, {}, "default"}, library.open(), params, host);
+  return tvm_factory({source, {}, "default"}, library.blob, library.open(), params, framework);
 }
 
 std::shared_ptr<const Module> open_module(const fs::path& path) {
   return read_export(Source::open(path), path).open();
 }
 
-Factory open_bundle(const Source& source, const ProgramReaders& readers, const Host& host) {
-  return bundle_factory(source, readers, {}, host);
+Factory open_bundle(const Source& source, const ProgramReaders& readers,
+                    const Framework& framework) {
+  return bundle_factory(source, readers, {}, framework);
 }
 
-Factory open_system_graph(const std::string& prefix, const Host& host) {
+Factory open_system_graph(const std::string& prefix, const Framework& framework) {
   const std::string name =
       prefix.empty() ? "the system library" : "system library " + in_quotes(prefix);
   const auto* start = static_cast<const char*>(system_symbol(concat(prefix, kBlobSymbol)));
@@ -164,8 +164,8 @@ Factory open_system_graph(const std::string& prefix, const Host& host) {
     return Kernel{reinterpret_cast<OpbridgeKernel>(address)};
   };
   if (!blob.cuda.empty()) link_system_imports(prefix, blob.cuda, name);
-  return tvm_factory(*blob.factory, TvmKernels{name, find, kWidestAlignment, !blob.cuda.empty()},
-                     {}, host);
+  return tvm_factory(*blob.factory, blob,
+                     TvmKernels{name, find, kWidestAlignment, !blob.cuda.empty()}, {}, framework);
 }
 
 void check_stored(const StoredTensor& tensor, const Program::Argument& argument) {

@@ -17,6 +17,8 @@
 
 namespace opbridge {
 
+class Framework;
+
 /// A program, and where its weights' values are. They are read when asked for, straight into place.
 struct Factory {
   std::shared_ptr<const Program> program;
@@ -26,7 +28,7 @@ struct Factory {
 
 /// By the kind of bundle that each reads.
 using ProgramReaders =
-    std::map<std::string, std::shared_ptr<const Program> (*)(const Bundle&, const Host&),
+    std::map<std::string, std::shared_ptr<const Program> (*)(const Bundle&, const Framework&),
              std::less<>>;
 
 struct GraphFiles {
@@ -38,17 +40,17 @@ struct GraphFiles {
   std::optional<std::filesystem::path> params;
 };
 
-/// `host` must outlive the result, here and below.
+/// `framework` must outlive the result, here and below.
 [[nodiscard]] Factory open_graph(const GraphFiles& files, const ProgramReaders& readers,
-                                 const Host& host);
+                                 const Framework& framework);
 [[nodiscard]] Factory open_bundle(const Source& source, const ProgramReaders& readers,
-                                  const Host& host);
+                                  const Framework& framework);
 
 /// As Module::open, with any device code that TVM embedded in the library.
 [[nodiscard]] std::shared_ptr<const Module> open_module(const std::filesystem::path& path);
 
 /// The graph of a TVM system library that is linked into this process.
-[[nodiscard]] Factory open_system_graph(const std::string& prefix, const Host& host);
+[[nodiscard]] Factory open_system_graph(const std::string& prefix, const Framework& framework);
 
 /// Throws Error, naming both, unless `tensor` has the dtype and shape of `argument`.
 void check_stored(const StoredTensor& tensor, const Program::Argument& argument);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "graph/executor/tvm_region.h"
 #include "graph/format/text.h"
 #include "graph/format/tvm_type.h"
 #include "kernels/base/error.h"
@@ -193,6 +194,7 @@ class Planner {
       fail("node ", in_quotes(node.name),
            " has tensors on two devices, and is no __copy. Export the graph again.");
     }
+    if (kernels_.regions.contains(node.function)) return add_region(node, tensors);
 
     const std::optional<Kernel> kernel = kernels_.find(node.function);
     if (!kernel) {
@@ -205,6 +207,21 @@ class Planner {
       call.arguments.emplace_back(node.flatten ? flattened(id) : id);
     plan_.steps.push_back(
         {node.name, std::move(call), {tensors.end() - node.output_count, tensors.end()}});
+  }
+
+  void add_region(const TvmGraph::Node& node, const std::vector<Plan::ValueId>& tensors) {
+    const std::shared_ptr<const TvmRegion>& region = kernels_.regions.at(node.function);
+    std::vector<Plan::Value> values;
+    values.reserve(tensors.size());
+    for (const Plan::ValueId id : tensors) values.push_back(plan_[id]);
+    region->check_call(values, node.inputs.size());
+    if (plan_.device.device_type != kDLCPU) {
+      fail("it uses both a GPU and a region for a CPU's library. Build the model for one of them.");
+    }
+    const auto outputs = tensors.end() - node.output_count;
+    plan_.steps.push_back({concat(node.name, " (", region->explain(), ")"),
+                           Plan::BackendCall{region, {tensors.begin(), outputs}},
+                           {outputs, tensors.end()}});
   }
 
   void add_copy(const TvmGraph::Node& node, const std::vector<Plan::ValueId>& tensors) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -12,6 +13,8 @@
 
 namespace opbridge {
 
+class TvmRegion;
+
 /// Where a graph's kernels come from.
 struct TvmKernels {
   /// For messages.
@@ -20,6 +23,8 @@ struct TvmKernels {
   std::size_t alignment = kAlignment;
   /// A graph that does not say where it runs is then taken to be all on a GPU.
   bool has_cuda = false;
+  /// The offloaded functions, by name.
+  std::map<std::string, std::shared_ptr<const TvmRegion>> regions;
 };
 
 /// What becomes of each argument. All are positions in the graph's `entries`.

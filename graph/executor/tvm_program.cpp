@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "graph/executor/tvm_region.h"
 #include "graph/format/blob.h"
 #include "graph/format/text.h"
 #include "kernels/loader/tvm_abi.h"
@@ -12,6 +13,7 @@ namespace {
 constexpr std::string_view kGraphSection = "tvm/graph";
 constexpr std::string_view kNamesSection = "tvm/names";
 constexpr std::string_view kCudaSection = "tvm/cuda";
+constexpr std::string_view kRegionsSection = "tvm/regions";
 
 /// TVM 0.8 can put weights in the library, which then gives their data by storage id.
 const void* linked_data(const std::optional<Kernel>& lookup, std::int64_t storage_id) {
@@ -71,25 +73,34 @@ TvmProgram::Text TvmProgram::Text::read(const Bundle& bundle) {
   BinaryReader names(bundle.section(kNamesSection));
   Text text{read_graph_text(bundle.section(kGraphSection)), names.name("the module's name"), {}};
   for (std::string& name : names.names("the weights' names")) text.weights.insert(std::move(name));
+  if (bundle.sections().contains(kRegionsSection))
+    text.regions = bundle.section(kRegionsSection).read_all();
   return text;
 }
 
 TvmProgram::TvmProgram(Text text, std::shared_ptr<const Module> module, const std::string& name,
-                       const Host& host)
+                       const Host& host, const Framework* framework)
     : host_(host), text_(std::move(text)), module_(std::move(module)) {
   const auto find = [&](const std::string& function) { return module_->find(function); };
   build({module_->name(), find, tvm_alignment(module_->library().image()),
          !module_->cuda_code().empty()},
-        name);
+        name, framework);
 }
 
 TvmProgram::TvmProgram(Text text, const TvmKernels& kernels, const std::string& name,
-                       const Host& host)
+                       const Host& host, const Framework* framework)
     : host_(host), text_(std::move(text)) {
-  build(kernels, name);
+  build(kernels, name, framework);
 }
 
-void TvmProgram::build(const TvmKernels& kernels, const std::string& name) {
+void TvmProgram::build(TvmKernels kernels, const std::string& name, const Framework* framework) {
+  if (!text_.regions.empty() && framework != nullptr) {
+    const Blob blob = read_blob(Source(text_.regions, name));
+    for (const auto& [symbol, json] : blob.regions) {
+      kernels.regions[symbol] = std::make_shared<const TvmRegion>(
+          json, blob.constants, concat(name, ": ", in_quotes(symbol)), *framework);
+    }
+  }
   const TvmGraph graph = parse_tvm_graph(text_.graph_json, name);
   const TvmArguments arguments = sort_arguments(graph, text_, kernels);
   Plan plan = plan_tvm_graph(graph, arguments, kernels, name);
@@ -114,14 +125,15 @@ std::shared_ptr<const Executor> TvmProgram::executor_for(
   return executor;
 }
 
-std::shared_ptr<const Program> TvmProgram::read(const Bundle& bundle, const Host& host) {
+std::shared_ptr<const Program> TvmProgram::read(const Bundle& bundle, const Framework& framework) {
   std::vector<TvmCudaCode> cuda;
   if (bundle.sections().contains(kCudaSection)) {
     BinaryReader reader(bundle.section(kCudaSection));
     while (reader.remaining() != 0) cuda.push_back(read_cuda_code(reader));
   }
-  return std::make_shared<const TvmProgram>(
-      Text::read(bundle), Module::open(bundle.module(0), std::move(cuda)), bundle.name(), host);
+  return std::make_shared<const TvmProgram>(Text::read(bundle),
+                                            Module::open(bundle.module(0), std::move(cuda)),
+                                            bundle.name(), framework.host(), &framework);
 }
 
 void TvmProgram::write(BundleWriter& writer) const {
@@ -138,6 +150,7 @@ void TvmProgram::write(BundleWriter& writer) const {
   for (const TvmCudaCode& code : module_->cuda_code()) {
     writer.section(kCudaSection).borrow(code.record);
   }
+  if (!text_.regions.empty()) writer.section(kRegionsSection).borrow(text_.regions);
   writer.add_module(0, module_->library().image());
 }
 

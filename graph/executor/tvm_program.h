@@ -8,6 +8,7 @@
 #include <set>
 #include <string>
 
+#include "graph/executor/framework.h"
 #include "graph/executor/program.h"
 #include "graph/executor/tvm_plan.h"
 #include "graph/format/bundle.h"
@@ -25,17 +26,21 @@ class TvmProgram final : public Program {
     std::string module_name;
     /// The arguments that are weights. Names that the graph lacks are dropped.
     std::set<std::string, std::less<>> weights;
+    /// As copy_regions gives them.
+    std::string regions;
 
     static Text read(const Bundle& bundle);
   };
 
-  /// `host` must outlive the program. `name` starts each error message.
+  /// `host` must outlive the program. `name` starts each error message. Only offloaded
+  /// regions need `framework`.
   TvmProgram(Text text, std::shared_ptr<const Module> module, const std::string& name,
-             const Host& host);
+             const Host& host, const Framework* framework = nullptr);
   /// For kernels that are linked into the process. Such a program cannot be saved.
-  TvmProgram(Text text, const TvmKernels& kernels, const std::string& name, const Host& host);
+  TvmProgram(Text text, const TvmKernels& kernels, const std::string& name, const Host& host,
+             const Framework* framework = nullptr);
 
-  static std::shared_ptr<const Program> read(const Bundle& bundle, const Host& host);
+  static std::shared_ptr<const Program> read(const Bundle& bundle, const Framework& framework);
 
   [[nodiscard]] const Text& text() const { return text_; }
 
@@ -47,7 +52,7 @@ class TvmProgram final : public Program {
   [[nodiscard]] std::string explain() const override;
 
  private:
-  void build(const TvmKernels& kernels, const std::string& name);
+  void build(TvmKernels kernels, const std::string& name, const Framework* framework);
 
   const Host& host_;
   Text text_;

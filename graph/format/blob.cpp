@@ -51,9 +51,9 @@ void read_cuda_module(BinaryReader& reader, Blob& blob) {
   blob.cuda.push_back(read_cuda_code(reader));
 }
 
-void read_json_module(BinaryReader& reader, Blob& /*blob*/) {
-  reader.skip_string("an offloaded function's name");
-  reader.skip_string("an offloaded graph");
+void read_json_module(BinaryReader& reader, Blob& blob) {
+  blob.regions.push_back(
+      {reader.name("an offloaded function's name"), reader.skip_string("an offloaded graph")});
   static_cast<void>(reader.names("an offloaded graph's constants"));
 }
 
@@ -143,6 +143,25 @@ TvmCudaCode read_cuda_code(BinaryReader& reader) {
   code.image_bytes = reader.skip_string("the CUDA image").size();
   code.record = reader.source().slice(start, reader.position() - start).read_all();
   return code;
+}
+
+std::string copy_regions(const Blob& blob) {
+  if (blob.regions.empty()) return {};
+  BinaryWriter records;
+  std::size_t count = 0;
+  for (const Blob::Record& record : blob.records) {
+    const auto read = std::ranges::find(kRecordKinds, record.key, &RecordKind::key)->read;
+    if (read != read_json_module && read != read_constant_loader) continue;
+    records.string(record.key);
+    records.copy(record.payload.read_all());
+    ++count;
+  }
+  const std::string bytes = records.joined();
+  BinaryWriter whole;
+  whole.number(kWord + bytes.size());
+  whole.number(count);
+  whole.borrow(bytes);
+  return whole.joined();
 }
 
 Blob read_blob(const Source& source) {

@@ -37,7 +37,14 @@ struct Blob {
     std::vector<std::string> names;
   };
 
+  /// A function that is left to BNNS or oneDNN.
+  struct Region {
+    std::string symbol;
+    Source json;
+  };
+
   std::vector<Record> records;
+  std::vector<Region> regions;
   /// The first graph factory, under either of its names.
   std::optional<Factory> factory;
   std::vector<StoredTensor> constants;
@@ -50,6 +57,9 @@ struct Blob {
 
 /// The payload of a `cuda` record.
 [[nodiscard]] TvmCudaCode read_cuda_code(BinaryReader& reader);
+
+/// A blob of just the regions and the constants, or nothing if there is no region.
+[[nodiscard]] std::string copy_regions(const Blob& blob);
 
 /// `source` starts with the blob's own size. Records carry no length, so a key that is not known is
 /// refused by name.

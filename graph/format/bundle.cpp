@@ -1,5 +1,6 @@
 #include "graph/format/bundle.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -26,9 +27,26 @@ void verify(const Source& source, std::uint64_t checksum, const std::string& wha
          " does not match its checksum. The bundle is damaged. Copy or save it again.");
 }
 
+std::string read_again(const StoredSection& stored) {
+  try {
+    std::string bytes = stored.source.read_all();
+    if (xxh64(bytes) == stored.checksum) return bytes;
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a file that has shrunk has changed too.
+  }
+  refuse(stored.source.name(),
+         ": the file has been overwritten since this graph was loaded from it, so the graph still "
+         "runs but cannot be saved or pickled. Load it again from a copy of the old file.");
+}
+
 }  // namespace
 
-BinaryWriter& BundleWriter::section(std::string_view name) { return sections_[std::string(name)]; }
+BinaryWriter& BundleWriter::section(std::string_view name) {
+  return std::get<BinaryWriter>(sections_[std::string(name)]);
+}
+
+void BundleWriter::forward(std::string_view name, const StoredSection& stored) {
+  sections_.insert_or_assign(std::string(name), stored);
+}
 
 void BundleWriter::add_module(std::size_t number, const LibraryImage& image) {
   BinaryWriter& writer = section(module_section(number));
@@ -44,13 +62,18 @@ std::string BundleWriter::header() const {
   writer.string(kind_);
   writer.number(sections_.size());
   for (const auto& [name, section] : sections_) {
+    writer.string(name);
+    if (const auto* stored = std::get_if<StoredSection>(&section)) {
+      writer.number(stored->source.size());
+      writer.number(stored->checksum);
+      continue;
+    }
     std::uint64_t bytes = 0;
     Xxh64 hash;
-    for (const std::string_view piece : section.pieces()) {
+    for (const std::string_view piece : std::get<BinaryWriter>(section).pieces()) {
       bytes += piece.size();
       hash.add(piece);
     }
-    writer.string(name);
     writer.number(bytes);
     writer.number(hash.value());
   }
@@ -58,21 +81,28 @@ std::string BundleWriter::header() const {
   return writer.joined();
 }
 
-std::string BundleWriter::bytes() const {
-  std::string bytes = header();
+std::vector<std::string_view> BundleWriter::pieces(std::deque<std::string>& held) const {
+  std::vector<std::string_view> pieces{held.emplace_back(header())};
   for (const auto& [name, section] : sections_) {
-    for (const std::string_view piece : section.pieces()) bytes += piece;
+    if (const auto* stored = std::get_if<StoredSection>(&section)) {
+      pieces.push_back(held.emplace_back(read_again(*stored)));
+    } else {
+      std::ranges::copy(std::get<BinaryWriter>(section).pieces(), std::back_inserter(pieces));
+    }
   }
+  return pieces;
+}
+
+std::string BundleWriter::bytes() const {
+  std::deque<std::string> held;
+  std::string bytes;
+  for (const std::string_view piece : pieces(held)) bytes += piece;
   return bytes;
 }
 
 void BundleWriter::save(const std::filesystem::path& path) const {
-  const std::string start = header();
-  std::vector<std::string_view> pieces{start};
-  for (const auto& [name, section] : sections_) {
-    for (const std::string_view piece : section.pieces()) pieces.push_back(piece);
-  }
-  replace_file(path, pieces);
+  std::deque<std::string> held;
+  replace_file(path, pieces(held));
 }
 
 Bundle::Bundle(const Source& source) : name_(source.name()) {
@@ -103,7 +133,12 @@ Bundle::Bundle(const Source& source) : name_(source.name()) {
   // Last, so that a file of the wrong length is refused before it is read through.
   for (const Listing& listing : listings) {
     verify(section(listing.name), listing.checksum, "section " + in_quotes(listing.name));
+    checksums_[listing.name] = listing.checksum;
   }
+}
+
+StoredSection Bundle::stored(std::string_view name) const {
+  return {section(name), checksums_.at(std::string(name))};
 }
 
 const Source& Bundle::section(std::string_view name) const {

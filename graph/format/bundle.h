@@ -3,12 +3,15 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <filesystem>
 #include <functional>
 #include <map>
 #include <memory>
 #include <string>
 #include <string_view>
+#include <variant>
+#include <vector>
 
 #include "graph/format/binary.h"
 #include "kernels/loader/shared_library.h"
@@ -21,12 +24,21 @@ inline constexpr std::uint64_t kBundleVersion = 1;
 /// The section that holds a graph's weights, as a params dictionary.
 inline constexpr std::string_view kWeightsSection = "weights";
 
+/// A section that stays in the file that it was opened from.
+struct StoredSection {
+  Source source;
+  std::uint64_t checksum = 0;
+};
+
 class BundleWriter {
  public:
   explicit BundleWriter(std::string_view kind) : kind_(kind) {}
 
   /// The section's writer, valid for as long as this is.
   BinaryWriter& section(std::string_view name);
+
+  /// Reads the section only if its bytes are asked for, and throws Error then if they have changed.
+  void forward(std::string_view name, const StoredSection& stored);
 
   /// Borrows the image's bytes.
   void add_module(std::size_t number, const LibraryImage& image);
@@ -38,8 +50,11 @@ class BundleWriter {
   void save(const std::filesystem::path& path) const;
 
  private:
+  /// The pieces of the whole file. They borrow from `held`.
+  [[nodiscard]] std::vector<std::string_view> pieces(std::deque<std::string>& held) const;
+
   std::string kind_;
-  std::map<std::string, BinaryWriter, std::less<>> sections_;
+  std::map<std::string, std::variant<BinaryWriter, StoredSection>, std::less<>> sections_;
 };
 
 class Bundle {
@@ -53,14 +68,16 @@ class Bundle {
   [[nodiscard]] const std::string& kind() const { return kind_; }
   [[nodiscard]] const Sections& sections() const { return sections_; }
 
-  /// Both throw Error if it is absent.
+  /// These throw Error if it is absent.
   [[nodiscard]] const Source& section(std::string_view name) const;
+  [[nodiscard]] StoredSection stored(std::string_view name) const;
   [[nodiscard]] std::unique_ptr<LibraryImage> module(std::size_t number) const;
 
  private:
   std::string name_;
   std::string kind_;
   Sections sections_;
+  std::map<std::string, std::uint64_t> checksums_;
 };
 
 }  // namespace opbridge

@@ -11,6 +11,7 @@
 
 #include "graph/ir/call.h"
 #include "graph/ir/fused.h"
+#include "graph/ir/offloaded.h"
 #include "kernels/loader/host.h"
 
 namespace opbridge {
@@ -43,7 +44,7 @@ struct Node {
   std::vector<ValueId> operands;
   /// Never views.
   std::vector<ValueId> results;
-  std::variant<Call, Fused> work;
+  std::variant<Call, Fused, Offloaded> work;
 
   /// Null unless it is a call that has a match.
   [[nodiscard]] const Match* match() const {

@@ -48,6 +48,8 @@ std::string summary(const Node& node) {
   if (const auto* fused = std::get_if<Fused>(&node.work)) {
     return concat("fused ", fused->pattern, ": ", join(fused->ops));
   }
+  if (const auto* offloaded = std::get_if<Offloaded>(&node.work))
+    return "offloaded " + offloaded->name;
   const Call& call = std::get<Call>(node.work);
   return concat("call ", call.op, ": ", call.match ? "it was not fused" : call.reason);
 }
@@ -84,8 +86,11 @@ std::ostream& operator<<(std::ostream& out, const Graph& graph) {
   for (const Node& node : graph.nodes) {
     out << names(node.results) << " = " << names(node.operands) << " -> " << summary(node) << "\n";
     if (const auto* call = std::get_if<Call>(&node.work)) {
-      for (const auto& [name, value] : call->arguments) out << "    " << name << "=" << value << "\n";
+      for (const auto& [name, value] : call->arguments)
+        out << "    " << name << "=" << value << "\n";
     }
+    if (const auto* offloaded = std::get_if<Offloaded>(&node.work))
+      out << "    " << offloaded->json << "\n";
     show(node.operands);
     show(node.results);
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "graph/ir/edit.h"
 #include "graph/ir/match.h"
 
 namespace opbridge {
@@ -12,6 +13,7 @@ using Term = Fused::Term;
 using Kind = Term::Kind;
 
 std::string short_name(const Node& node) {
+  if (node.name == kLayoutTransform) return node.name;
   const std::string& op = std::get<Call>(node.work).op;
   const std::size_t start = op.rfind(':') + 1;
   return op.substr(start, op.find('.') - start);

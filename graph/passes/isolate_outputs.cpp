@@ -1,22 +1,16 @@
 #include "graph/passes/isolate_outputs.h"
 
-#include "graph/ir/match.h"
+#include "graph/ir/edit.h"
 
 namespace opbridge {
 namespace {
 
-bool covers(const Value& view, const Value& base) {
-  return view.offset == 0 && dense_order(view) && dense_order(base) && view.dtype == base.dtype &&
-         product(view.shape) == product(base.shape);
-}
-
 ValueId add_copy(Graph& graph, ValueId id) {
   const Value value = graph.values[id];
-  const ValueId copy = graph.add(value.dtype, value.shape,
-                                 dense_order(value) ? value.strides : contiguous_strides(value.shape));
-  Node node{"output", {id}, {copy}, Call{"aten::clone", {{"self", {Attribute::Tensor{}}}}, {0}}};
-  match_call(graph, node);
-  graph.nodes.push_back(std::move(node));
+  const ValueId copy =
+      graph.add(value.dtype, value.shape,
+                dense_order(value) ? value.strides : contiguous_strides(value.shape));
+  graph.nodes.push_back(make_call(graph, "output", "aten::clone", {{"self", id}}, {}, copy));
   return copy;
 }
 
@@ -29,7 +23,7 @@ Graph isolate_outputs(Graph graph) {
   }
   for (ValueId& id : graph.outputs) {
     const ValueId base = graph.values[id].base;
-    if (available[base] && covers(graph.values[id], graph.values[base])) {
+    if (available[base] && covers_base(graph, graph.values[id])) {
       available[base] = false;
     } else {
       id = add_copy(graph, id);

@@ -4,19 +4,25 @@
 #include <array>
 #include <utility>
 
+#include "graph/backends/backend.h"
 #include "graph/format/text.h"
 #include "graph/passes/common_subexpressions.h"
 #include "graph/passes/dead_code.h"
 #include "graph/passes/fold_constants.h"
+#include "graph/passes/fold_scales.h"
 #include "graph/passes/fuse.h"
 #include "graph/passes/isolate_outputs.h"
+#include "graph/passes/merge_siblings.h"
+#include "graph/passes/offload.h"
+#include "graph/passes/propagate_layouts.h"
 #include "kernels/base/error.h"
 
 namespace opbridge {
 namespace {
 
-constexpr std::array kOptionalPasses{"dead_code", "fold_constants", "common_subexpressions",
-                                     "partition", "fuse",           "plan_memory"};
+constexpr std::array kOptionalPasses{"dead_code",   "fold_constants", "common_subexpressions",
+                                     "fold_scales", "merge_siblings", "offload",
+                                     "partition",   "fuse",           "plan_memory"};
 
 template <class Pass>
 void run(Graph& graph, std::string_view name, const PassWatcher& watch, const Pass& pass) {
@@ -25,19 +31,32 @@ void run(Graph& graph, std::string_view name, const PassWatcher& watch, const Pa
   if (watch) watch(name, graph);
 }
 
+void check_skipped(const Graph& graph) {
+  std::vector<std::string_view> known(kOptionalPasses.begin(), kOptionalPasses.end());
+  for (const Backend& backend : backends()) known.push_back(backend.name);
+  for (const std::string& name : graph.skipped) {
+    if (std::ranges::find(known, name) != known.end()) continue;
+    refuse(graph.name, ": there is no pass ", in_quotes(name),
+           " to skip. The passes and backends are: ", join(known), ".");
+  }
+}
+
 }  // namespace
 
 Graph simplify(Graph graph, const Framework& framework, const PassWatcher& watch) {
-  for (const std::string& name : graph.skipped) {
-    if (std::ranges::find(kOptionalPasses, name) != kOptionalPasses.end()) continue;
-    refuse(graph.name, ": there is no pass ", in_quotes(name),
-           " to skip. The passes are: ", join(kOptionalPasses), ".");
-  }
+  check_skipped(graph);
   if (watch) watch("import", graph);
   run(graph, "common_subexpressions", watch, merge_common_subexpressions);
   run(graph, "fold_constants", watch,
       [&](Graph given) { return fold_constants(std::move(given), framework); });
   run(graph, "dead_code", watch, remove_dead_code);
+  const Host& host = framework.host();
+  run(graph, "fold_scales", watch,
+      [&](Graph given) { return fold_scales(std::move(given), host); });
+  run(graph, "merge_siblings", watch,
+      [&](Graph given) { return merge_siblings(std::move(given), host); });
+  run(graph, "offload", watch, [&](Graph given) { return offload(std::move(given), host); });
+  run(graph, "propagate_layouts", watch, propagate_layouts);
   run(graph, "isolate_outputs", watch, isolate_outputs);
   return graph;
 }

@@ -91,7 +91,11 @@ class Planner {
 
 }  // namespace
 
-bool returns_results(const Node& node) { return std::holds_alternative<Call>(node.work); }
+bool returns_results(const Node& node) {
+  const auto* offloaded = std::get_if<Offloaded>(&node.work);
+  return offloaded != nullptr ? offloaded->returns_results
+                              : std::holds_alternative<Call>(node.work);
+}
 
 MemoryPlan plan_memory(const Graph& graph, const Extents& extents) {
   return Planner(graph, extents).run();

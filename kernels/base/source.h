@@ -21,6 +21,8 @@ class Source {
 
   [[nodiscard]] const std::string& name() const { return origin_->name; }
   [[nodiscard]] std::size_t size() const { return size_; }
+  /// Otherwise it lasts only as long as the memory that it borrows.
+  [[nodiscard]] bool is_in_file() const { return origin_->file != nullptr; }
   /// Where this range starts in the whole, for messages.
   [[nodiscard]] std::size_t start() const { return start_; }
 

@@ -3,6 +3,7 @@
 
 #include "kernels/loader/cuda_driver.h"
 #include "tests/cuda/fixture.h"
+#include "tests/support/fake_framework.h"
 
 namespace opbridge::testing {
 namespace {
@@ -124,7 +125,8 @@ TEST_F(TvmCuda, KeepsDeviceCodeApartAndInBundles) {
   second.write(writer);
   const std::string bytes = writer.bytes();
 
-  run(*TvmProgram::read(Bundle(Source(bytes, "net.opb")), host), input.data());
+  const testing::FakeFramework framework(host);
+  run(*TvmProgram::read(Bundle(Source(bytes, "net.opb")), framework), input.data());
 
   EXPECT_EQ(take_log().at(0), "load other on GPU 0");
 }

@@ -23,7 +23,7 @@ class Graph:
     def __init__(self):
         self.nodes, self.arguments, self.entries = [], [], {}
 
-    def _add(self, node, types):
+    def add(self, node, types):
         self.nodes.append(node)
         references = [(len(self.nodes) - 1, at) for at in range(len(types))]
         for reference, (shape, dtype, pool) in zip(references, types, strict=True):
@@ -32,13 +32,13 @@ class Graph:
 
     def argument(self, name, shape):
         self.arguments.append(len(self.nodes))
-        return self._add({"op": "null", "name": name, "inputs": []}, [(shape, "float32", None)])
+        return self.add({"op": "null", "name": name, "inputs": []}, [(shape, "float32", None)])
 
     def call(self, function, *inputs, shape=None, dtypes=("float32",), pool=None):
         attrs = {"func_name": function, "num_outputs": str(len(dtypes))}
         node = {"op": "tvm_op", "name": function, "inputs": inputs, "attrs": attrs}
         shape = self.entries[inputs[0]][0] if shape is None else shape
-        return self._add(node, [(shape, dtype, pool) for dtype in dtypes])
+        return self.add(node, [(shape, dtype, pool) for dtype in dtypes])
 
     def reshape(self, value, shape):
         return self.call("__nop", value, shape=shape, pool=self.entries[value][2])
@@ -65,11 +65,11 @@ def sized(data):
     return u64(len(data)) + data
 
 
-def _names(weights):
+def names_bytes(weights):
     return u64(len(weights)) + b"".join(sized(name.encode()) for name in weights)
 
 
-def _tensor(tensor):
+def tensor_bytes(tensor):
     code = 2 if tensor.is_floating_point() else 0
     bits = 8 * tensor.element_size()
     head = struct.pack("<QQiiiBBH", 0xDD5E40F096B4A13F, 0, 1, 0, tensor.dim(), code, bits, 1)
@@ -77,12 +77,14 @@ def _tensor(tensor):
 
 
 def params_bytes(weights):
-    tensors = b"".join(map(_tensor, weights.values()))
-    return u64(0xF7E58D4F05049CB7) + u64(0) + _names(weights) + u64(len(weights)) + tensors
+    tensors = b"".join(map(tensor_bytes, weights.values()))
+    return u64(0xF7E58D4F05049CB7) + u64(0) + names_bytes(weights) + u64(len(weights)) + tensors
 
 
 def blob_bytes(graph_json, weights, *records):
-    tensors = u64(len(weights)) + _names(weights) + b"".join(map(_tensor, weights.values()))
+    tensors = (
+        u64(len(weights)) + names_bytes(weights) + b"".join(map(tensor_bytes, weights.values()))
+    )
     factory = sized(b"GraphExecutorFactory") + sized(graph_json.encode()) + tensors
     return sized(
         u64(2 + len(records)) + factory + sized(b"default") + sized(b"_lib") + b"".join(records)

@@ -142,6 +142,10 @@ inline void multiply(const PanelProduct& p) {
   }
 }
 
+inline void finish_in_place(const PanelProduct& p) {
+  finish({p.c, p.rows, p.columns, p.c_stride}, p.c, p.c_stride, p.epilogue);
+}
+
 inline constexpr int kDotColumns = 4;
 
 /// Up to kDotColumns columns of `Rows` rows. Where there are fewer, the last is summed repeatedly.
@@ -184,7 +188,7 @@ inline void multiply_by_dots(const PanelProduct& p) {
     if (p.rows - row == 2) dot_tile<2>(p, row, column);
     if (p.rows - row == 1) dot_tile<1>(p, row, column);
   }
-  finish({p.c, p.rows, p.columns, p.c_stride}, p.c, p.c_stride, p.epilogue);
+  finish_in_place(p);
 }
 
 }  // namespace OPBRIDGE_TARGET

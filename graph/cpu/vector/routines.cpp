@@ -16,6 +16,7 @@ const Routines OPBRIDGE_ROUTINES = {
     .panel_depth = 512,
     .multiply = multiply,
     .multiply_by_dots = multiply_by_dots,
+    .finish = finish_in_place,
     .pack_panel = pack_panel,
     .pack_tiles = pack_tiles,
     .depthwise_row = depthwise_row,

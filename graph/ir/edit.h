@@ -1,0 +1,68 @@
+// What passes need to change a graph: new views, constants and calls, and the laws of strides.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "graph/ir/graph.h"
+
+namespace opbridge {
+
+/// The name of a copy that exists only to change a value's strides.
+inline constexpr std::string_view kLayoutTransform = "layout_transform";
+
+/// Whether these strides visit the value's elements as its own do.
+[[nodiscard]] bool has_strides(const Value& value, const Sizes& strides);
+
+/// Whether the two have one shape and one arrangement, wherever each starts.
+[[nodiscard]] bool are_alike(const Value& a, const Value& b);
+
+/// Whether `view` has each element of its base exactly once.
+[[nodiscard]] bool covers_base(const Graph& graph, const Value& view);
+
+/// `order` lists the axes from outermost to innermost.
+[[nodiscard]] Sizes strides_in_order(const Sizes& shape, const std::vector<std::int64_t>& order);
+
+/// Axis 1 goes innermost. Needs two axes or more.
+[[nodiscard]] Sizes channels_last_strides(const Sizes& shape);
+
+/// The strides that `view` would need if its base had `strides`. Empty if none would do, or if the
+/// view does more than permute, split, merge and broadcast the base's axes.
+[[nodiscard]] std::optional<Sizes> restride(const Value& view, const Value& base,
+                                            const Sizes& strides);
+
+ValueId add_view(Graph& graph, Value view);
+
+/// Makes `id`, which owned its memory, and all its views into views of the same place in `base`.
+struct Rebase {
+  ValueId id;
+  ValueId base;
+};
+void rebase(Graph& graph, const std::vector<Rebase>& changes);
+
+/// A contiguous float32 constant, whose elements the caller must fill.
+struct NewFloats {
+  ValueId id;
+  float* data;
+};
+[[nodiscard]] NewFloats add_floats(Graph& graph, const Host& host, const Sizes& shape);
+
+/// A pure call that returns `result`.
+[[nodiscard]] Node make_call(const Graph& graph, std::string name, std::string op,
+                             const std::vector<std::pair<std::string, ValueId>>& tensors,
+                             std::vector<std::pair<std::string, Attribute>> others, ValueId result);
+
+/// result = data * weight^T + bias
+[[nodiscard]] Node make_dense(Graph& graph, std::string name, ValueId data, ValueId weight,
+                              ValueId bias, ValueId result);
+
+/// With its last two axes exchanged.
+[[nodiscard]] Value transposed(Value value);
+
+/// Removes the marked nodes.
+void remove_nodes(Graph& graph, const std::vector<bool>& removed);
+
+}  // namespace opbridge

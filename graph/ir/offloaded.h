@@ -1,0 +1,25 @@
+// Work that a backend has taken over.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace opbridge {
+
+class BackendStep;
+
+struct Offloaded {
+  /// The backend's and the pattern's, as in `native.conv2d_bias_relu`.
+  std::string name;
+  /// The region as a JSON graph.
+  std::string json;
+  /// It holds the region's constants, and serves every shape.
+  std::shared_ptr<const BackendStep> step;
+  bool returns_results = false;
+  /// Which operands it takes, and whether it gives its results, compact with axis 1 innermost.
+  std::vector<bool> takes_channels_last;
+  bool gives_channels_last = false;
+};
+
+}  // namespace opbridge

@@ -1,0 +1,138 @@
+#include "graph/passes/fold_scales.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "graph/backends/activations.h"
+#include "graph/backends/roots.h"
+#include "graph/ir/edit.h"
+
+namespace opbridge {
+namespace {
+
+struct Channel {
+  double scale = 1;
+  double shift = 0;
+};
+
+/// Further from 1, the folded weights might overflow or vanish where the result does not.
+constexpr double kLargestScale = 0x1p40;
+
+class ScaleFolder {
+ public:
+  ScaleFolder(Graph& graph, const Host& host)
+      : graph_(graph), host_(host), uses_(graph), folded_(graph.nodes.size()) {}
+
+  void run() {
+    for (Node& node : graph_.nodes) {
+      if (node.match() != nullptr && node.match()->row->gathering != Gathering::kMatmul) continue;
+      const std::optional<Composite> layer = find_root(graph_, uses_, node);
+      if (layer && has_own_weights(*layer, uses_)) fold(node, *layer);
+    }
+    remove_nodes(graph_, folded_);
+    rebase(graph_, rebased_);
+  }
+
+ private:
+  void fold(Node& node, const Composite& layer) {
+    std::vector<Channel> channels(*layer.find("weight")->shape[0].constant());
+    if (const Value* bias = layer.find("bias")) {
+      std::ranges::transform(floats_of(*bias), channels.begin(),
+                             [](float shift) { return Channel{1, shift}; });
+    }
+    ValueId last = node.results[0];
+    while (const std::optional<std::size_t> reader = uses_.sole_reader(last)) {
+      if (!absorb(graph_.nodes[*reader], last, layer.results[0], channels)) break;
+      folded_[*reader] = true;
+      last = graph_.nodes[*reader].results[0];
+    }
+    if (last == node.results[0]) return;
+    rebased_.push_back({last, node.results[0]});
+    rewrite(node, layer, channels);
+  }
+
+  /// The other operand of an arithmetic node, for each channel. Empty if it is not such a constant.
+  [[nodiscard]] std::vector<float> constants_of(const Node& node, std::size_t operand,
+                                                const Value& view, const Value& result) const {
+    if (const std::optional<double> number = scalar_operand(graph_, node, operand)) {
+      std::vector<float> same(*result.shape[1].constant(), static_cast<float>(*number));
+      return same;
+    }
+    const std::optional<Value> vector = per_channel(graph_, node, operand, view, result);
+    if (!vector || vector->dtype != DType::kFloat32) return {};
+    const Value known = with_constant(graph_, *vector);
+    return known.constant ? floats_of(known) : std::vector<float>();
+  }
+
+  bool absorb(const Node& node, ValueId base, const Value& result,
+              std::vector<Channel>& channels) const {
+    const std::string_view op = aten_name(node);
+    const bool commutes = op == "add" || op == "mul";
+    if (node.match() == nullptr || node.match()->operands.size() != 2 ||
+        (!commutes && op != "sub" && op != "div")) {
+      return false;
+    }
+    const Value* first = matched_tensor(graph_, node, 0);
+    const std::size_t own = first != nullptr && first->base == base ? 0 : 1;
+    const Value& view = *matched_tensor(graph_, node, own);
+    if ((own == 1 && !commutes) || !covers_base(graph_, view) ||
+        !are_alike(view, graph_.values[node.results[0]])) {
+      return false;
+    }
+    const std::vector<float> constants = constants_of(node, 1 - own, view, result);
+    if (constants.empty()) return false;
+    std::vector<Channel> next;
+    for (const auto [scale, shift] : channels) {
+      const double number = constants[next.size()];
+      const double factor = op == "mul" ? number : op == "div" ? 1 / number : 1;
+      const double addend = op == "add" ? number : op == "sub" ? -number : 0;
+      const Channel& made = next.emplace_back(Channel{scale * factor, shift * factor + addend});
+      if (!(std::abs(made.scale) < kLargestScale && std::abs(made.shift) < kLargestScale))
+        return false;
+    }
+    channels = std::move(next);
+    return true;
+  }
+
+  void rewrite(Node& node, const Composite& layer, const std::vector<Channel>& channels) {
+    const Value& given = *layer.find("weight");
+    const NewFloats weight = add_floats(graph_, host_, given.shape);
+    const NewFloats bias = add_floats(graph_, host_, {given.shape[0]});
+    copy_floats(given, weight.data);
+    graph_.values[given.base].constant.reset();
+    const std::int64_t count = *product(given.shape).constant() / std::ssize(channels);
+    for (std::int64_t channel = 0; channel < std::ssize(channels); ++channel) {
+      bias.data[channel] = static_cast<float>(channels[channel].shift);
+      for (float& value : std::span(weight.data + channel * count, count)) {
+        value = static_cast<float>(value * channels[channel].scale);
+      }
+    }
+    const ValueId data = add_view(graph_, *layer.find("data"));
+    if (layer.name.starts_with("dense")) {
+      node = make_dense(graph_, node.name, data, weight.id, bias.id, node.results[0]);
+      return;
+    }
+    std::vector<std::pair<std::string, Attribute>> settings = std::get<Call>(node.work).arguments;
+    std::erase_if(settings, [](const auto& setting) {
+      return setting.first == "input" || setting.first == "weight" || setting.first == "bias";
+    });
+    node = make_call(graph_, node.name, "aten::convolution",
+                     {{"input", data}, {"weight", weight.id}, {"bias", bias.id}},
+                     std::move(settings), node.results[0]);
+  }
+
+  Graph& graph_;
+  const Host& host_;
+  Uses uses_;
+  std::vector<bool> folded_;
+  std::vector<Rebase> rebased_;
+};
+
+}  // namespace
+
+Graph fold_scales(Graph graph, const Host& host) {
+  ScaleFolder(graph, host).run();
+  return graph;
+}
+
+}  // namespace opbridge

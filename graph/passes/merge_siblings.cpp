@@ -1,0 +1,110 @@
+#include "graph/passes/merge_siblings.h"
+
+#include <algorithm>
+#include <map>
+
+#include "graph/backends/chain.h"
+#include "graph/backends/roots.h"
+#include "graph/ir/edit.h"
+#include "graph/ir/print.h"
+#include "kernels/base/error.h"
+
+namespace opbridge {
+namespace {
+
+struct Sibling {
+  std::size_t node;
+  Composite layer;
+};
+
+class SiblingMerger {
+ public:
+  SiblingMerger(Graph& graph, const Host& host)
+      : graph_(graph), host_(host), uses_(graph), merged_(graph.nodes.size()) {}
+
+  void run() {
+    std::map<std::string, std::vector<Sibling>> families;
+    for (std::size_t at = 0; at < graph_.nodes.size(); ++at) {
+      if (graph_.nodes[at].match() != nullptr) continue;
+      std::vector<Chain> chains = chains_from(graph_, uses_, at);
+      if (chains.size() != 1 || !can_merge(chains[0].composite)) continue;
+      const Value& data = *chains[0].composite.find("data");
+      const std::string key = concat(data.base, "+", data.offset, data);
+      families[key].push_back({at, std::move(chains[0].composite)});
+    }
+    for (auto& [key, family] : families) {
+      if (family.size() > 1) merge(std::exchange(family, {}));
+    }
+    remove_nodes(graph_, merged_);
+  }
+
+ private:
+  /// Calls `visit` with each operand that is a view of `base`.
+  template <class Visit>
+  void for_each_read(ValueId base, const Visit& visit) {
+    for (const std::size_t reader : uses_.readers(base)) {
+      for (ValueId& id : graph_.nodes[reader].operands) {
+        if (graph_.values[id].base == base) visit(graph_.nodes[reader], id);
+      }
+    }
+  }
+
+  bool can_merge(const Composite& layer) {
+    const Value& result = layer.results[0];
+    if (!layer.name.starts_with("dense") || !has_own_weights(layer, uses_) ||
+        uses_.is_output(result.base)) {
+      return false;
+    }
+    bool can = true;
+    for_each_read(result.base, [&](const Node& reader, ValueId id) {
+      const std::optional<Composite> root = find_root(graph_, uses_, reader);
+      const bool takes_any_strides =
+          reader.match() != nullptr ||
+          (root && (root->name == "attention" || root->name == "batch_matmul"));
+      can =
+          can && takes_any_strides && restride(graph_.values[id], result, {result.shape[1] + 1, 1});
+    });
+    return can;
+  }
+
+  void merge(const std::vector<Sibling>& family) {
+    const Value& data = *family[0].layer.find("data");
+    Size width;
+    for (const Sibling& sibling : family) width = width + sibling.layer.results[0].shape[1];
+    const std::int64_t depth = *data.shape[1].constant();
+    const NewFloats weight = add_floats(graph_, host_, {width, depth});
+    const NewFloats bias = add_floats(graph_, host_, {width});
+    const ValueId wide = graph_.add(DType::kFloat32, {data.shape[0], width}, {width, 1});
+    std::fill_n(bias.data, *width.constant(), 0.0F);
+    std::int64_t column = 0;
+    for (const auto& [node, layer] : family) {
+      copy_floats(*layer.find("weight"), weight.data + column * depth);
+      graph_.values[layer.find("weight")->base].constant.reset();
+      if (const Value* given = layer.find("bias")) copy_floats(*given, bias.data + column);
+      const Value& result = layer.results[0];
+      for_each_read(result.base, [&](const Node& /*reader*/, ValueId& id) {
+        const Value& view = graph_.values[id];
+        id = add_view(graph_,
+                      {view.dtype, view.shape, *restride(view, result, {width, 1}), wide, column});
+      });
+      column += *result.shape[1].constant();
+      merged_[node] = node != family[0].node;
+    }
+    Node& first = graph_.nodes[family[0].node];
+    first = make_dense(graph_, first.name, add_view(graph_, data), weight.id, bias.id, wide);
+  }
+
+  Graph& graph_;
+  const Host& host_;
+  Uses uses_;
+  std::vector<bool> merged_;
+};
+
+}  // namespace
+
+Graph merge_siblings(Graph graph, const Host& host) {
+  SiblingMerger(graph, host).run();
+  return graph;
+}
+
+}  // namespace opbridge
