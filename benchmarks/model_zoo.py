@@ -92,7 +92,7 @@ def multiply_adds(model: nn.Module, arguments: tuple[Tensor, ...]) -> int:
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         with FlopCounterMode(display=False) as counter:
             model(*arguments)
-        return counter.get_total_flops() // 2
+        return int(counter.get_total_flops()) // 2
 
 
 def export(name: str, batches: list[int], folder: Path) -> None:

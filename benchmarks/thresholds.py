@@ -35,7 +35,8 @@ def threads() -> None:
 def matmuls() -> None:
     """With fusion switched off, the same graph calls the library."""
     rows = []
-    shapes = [(1, 64), (1, 256), (1, 512), (1, 1024), (4, 64), (16, 64), (32, 64), (2, 256), (8, 128)]
+    shapes = [(1, width) for width in (64, 256, 512, 1024)]
+    shapes += [(4, 64), (16, 64), (32, 64), (2, 256), (8, 128)]
     for batch, width in shapes:
         model, x = torch.nn.Linear(width, width), torch.randn(batch, width)
         works = {}
@@ -44,7 +45,9 @@ def matmuls() -> None:
             works[name] = partial(opbridge.compile(model, x), x)
             torch.testing.assert_close(works[name](), model(x))
         times = compare(works, rounds=7)
-        rows.append([f"{batch} x {width} x {width}", *(seconds * 1e6 for seconds in times.values())])
+        rows.append(
+            [f"{batch} x {width} x {width}", *(seconds * 1e6 for seconds in times.values())]
+        )
     print_table("Matmuls (us)", ["Size", "Generated", "Library"], rows)
 
 
