@@ -92,8 +92,8 @@ class Block(nn.Module):
         heads = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.out(heads.transpose(1, 2).flatten(2))
         normed = self.ops.rms_norm(x, self.mlp_norm, 1e-6)
-        mixed: Tensor = self.down(self.ops.swiglu(self.gate(normed), self.up(normed)))
-        return x + mixed
+        result: Tensor = x + self.down(self.ops.swiglu(self.gate(normed), self.up(normed)))
+        return result
 
 
 class Llama(nn.Module):
