@@ -2,7 +2,7 @@
 
 import functools
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import timm
@@ -47,7 +47,7 @@ class ImageClassifier(nn.Module):
 
 def _random_mobilenet() -> nn.Module:
     torch.manual_seed(0)
-    model = cast(nn.Module, timm.create_model("mobilenetv2_100"))
+    model: nn.Module = timm.create_model("mobilenetv2_100")
     # With its initial statistics, the signal would vanish on its way through the layers.
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d):
