@@ -6,6 +6,7 @@
 
 #include "graph/executor/compiled_plan.h"
 #include "graph/format/text.h"
+#include "graph/ir/edit.h"
 #include "graph/ir/print.h"
 #include "graph/ir/read.h"
 #include "graph/passes/plan_memory.h"
@@ -36,9 +37,9 @@ CompiledProgram::Imported read_imported(const Bundle& bundle, const Host& host) 
   BinaryReader reader(bundle.section(kConstantsSection));
   for (std::size_t left = reader.count(sizeof(std::uint64_t), "the constants"); left != 0; --left) {
     const Source data = reader.skip_string("a constant");
-    const auto buffer = std::make_shared<const Buffer>(host.allocate(data.size(), kCpu));
-    data.read(0, buffer->data, data.size());
-    imported.constants.push_back({buffer->data, buffer});
+    const std::shared_ptr<void> memory = allocate_constant(host, data.size());
+    data.read(0, memory.get(), data.size());
+    imported.constants.push_back({memory.get(), memory});
     imported.constant_bytes.push_back(data.size());
   }
   return imported;

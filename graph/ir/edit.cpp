@@ -1,5 +1,7 @@
 #include "graph/ir/edit.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -96,12 +98,22 @@ void rebase(Graph& graph, const std::vector<Rebase>& changes) {
   for (Value& value : graph.values) value.base = graph.values[value.base].base;
 }
 
+std::shared_ptr<void> allocate_constant(const Host& host, std::size_t bytes) {
+  constexpr std::size_t kLarge = std::size_t{128} << 10;
+  if (bytes < kLarge) {
+    const auto buffer = std::make_shared<const Buffer>(host.allocate(bytes, kCpu));
+    return {buffer, buffer->data};
+  }
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) throw std::bad_alloc();
+  return {pages, [bytes](void* own) { munmap(own, bytes); }};
+}
+
 NewFloats add_floats(Graph& graph, const Host& host, const Sizes& shape) {
   const ValueId id = graph.add(DType::kFloat32, shape, contiguous_strides(shape));
-  const auto buffer =
-      std::make_shared<const Buffer>(host.allocate(spanned_bytes(graph.values[id], {}), kCpu));
-  graph.values[id].constant = Constant{buffer->data, buffer};
-  return {id, static_cast<float*>(buffer->data)};
+  const std::shared_ptr<void> memory = allocate_constant(host, spanned_bytes(graph.values[id], {}));
+  graph.values[id].constant = Constant{memory.get(), memory};
+  return {id, static_cast<float*>(memory.get())};
 }
 
 Node make_call(const Graph& graph, std::string name, std::string op,

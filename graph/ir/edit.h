@@ -43,6 +43,10 @@ struct Rebase {
 };
 void rebase(Graph& graph, const std::vector<Rebase>& changes);
 
+/// Unfilled memory on the CPU. Passes replace most large constants, and the holes that those would
+/// leave in the heap can be half a model's size. So a large one has pages of its own.
+[[nodiscard]] std::shared_ptr<void> allocate_constant(const Host& host, std::size_t bytes);
+
 /// A contiguous float32 constant, whose elements the caller must fill.
 struct NewFloats {
   ValueId id;
