@@ -45,6 +45,11 @@ struct Backend {
   /// Whether its steps return their results' memory, rather than write into the arena.
   bool returns_results = false;
   std::vector<Pattern> patterns;
+  /// Optional. One step that does the work of two of this backend's, or null. `first` has one
+  /// operand, which takes the place of `between` as the first of `second`.
+  std::shared_ptr<const BackendStep> (*join)(const std::shared_ptr<const BackendStep>& first,
+                                             const std::shared_ptr<const BackendStep>& second,
+                                             const Value& between) = nullptr;
 };
 
 /// `root`, and every composite of it with a bias, a residual add and an activation, each optional.

@@ -1,11 +1,13 @@
 #include "graph/backends/native_backend.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "graph/backends/epilogue_source.h"
 #include "graph/cpu/attention.h"
 #include "graph/cpu/convolution.h"
+#include "graph/cpu/separable.h"
 
 namespace opbridge {
 namespace {
@@ -56,6 +58,14 @@ class Sliding {
     return windows;
   }
 
+  [[nodiscard]] bool is_pointwise() const {
+    return std::ranges::all_of(std::array{windows_.down, windows_.across}, [](const cpu::Slide& s) {
+      return s.kernel == 1 && s.stride == 1 && s.padding == 0;
+    });
+  }
+
+  [[nodiscard]] const EpilogueSource& epilogue() const { return epilogue_; }
+
  private:
   cpu::Windows windows_;
   EpilogueSource epilogue_;
@@ -72,13 +82,12 @@ class Convolution final : public BackendStep {
 
   Convolution(const Composite& composite, const Host& host)
       : machine_(host),
-        sliding_(composite, evaluate(std::span(composite.find("weight")->shape).subspan(2), {})) {
-    const Value& weight = *composite.find("weight");
-    std::vector<float> taps = taps_first(weight);
-    const std::int64_t channels = extent(weight, 0);
+        sliding_(composite, evaluate(std::span(composite.find("weight")->shape).subspan(2), {})),
+        channels_(extent(*composite.find("weight"), 0)) {
+    std::vector<float> taps = taps_first(*composite.find("weight"));
     if (composite.integers("groups")[0] == 1) {
-      packed_.emplace(machine_, cpu::Matrix{taps.data(), channels}, std::ssize(taps) / channels,
-                      channels);
+      packed_.emplace(machine_, cpu::Matrix{taps.data(), channels_}, std::ssize(taps) / channels_,
+                      channels_);
     } else {
       depthwise_ = std::move(taps);
     }
@@ -93,10 +102,69 @@ class Convolution final : public BackendStep {
   }
 
  private:
+  friend class SeparableConvolution;
+
   cpu::Machine machine_;
   Sliding sliding_;
+  std::int64_t channels_;
   std::optional<cpu::PackedMatrix> packed_;
   std::vector<float> depthwise_;
+};
+
+/// A depthwise convolution, with a 1x1 convolution before it, after it, or both.
+class SeparableConvolution final : public BackendStep {
+ public:
+  static std::shared_ptr<const BackendStep> join(const std::shared_ptr<const BackendStep>& first,
+                                                 const std::shared_ptr<const BackendStep>& second,
+                                                 const Value& between) {
+    const Layer earlier = std::dynamic_pointer_cast<const Convolution>(first);
+    const Layer later = std::dynamic_pointer_cast<const Convolution>(second);
+    const auto* pair = dynamic_cast<const SeparableConvolution*>(first.get());
+    const auto joined = std::make_shared<SeparableConvolution>();
+    if (pair != nullptr && !pair->after_ && is_pointwise(later)) {
+      *joined = *pair;
+      joined->after_ = later;
+    } else if (is_pointwise(earlier) && is_depthwise(later) && is_large(between)) {
+      joined->before_ = earlier;
+      joined->depthwise_ = later;
+    } else if (is_depthwise(earlier) && is_pointwise(later) && is_large(between)) {
+      joined->depthwise_ = earlier;
+      joined->after_ = later;
+    }
+    return joined->depthwise_ ? joined : nullptr;
+  }
+
+  void run(Tensors operands, Tensors results, std::span<Buffer> /*returned*/) const override {
+    const auto pointwise = [&](const Layer& layer) -> std::optional<cpu::Separable::Pointwise> {
+      if (!layer) return std::nullopt;
+      return {{&*layer->packed_, layer->channels_, layer->sliding_.epilogue()(operands)}};
+    };
+    cpu::Windows windows = depthwise_->sliding_(operands, results[0]);
+    windows.input_channels = windows.output_channels = depthwise_->channels_;
+    cpu::convolve_separable(
+        depthwise_->machine_,
+        {pointwise(before_), windows, depthwise_->depthwise_.data(), pointwise(after_)});
+  }
+
+ private:
+  using Layer = std::shared_ptr<const Convolution>;
+
+  static bool is_depthwise(const Layer& layer) { return layer && !layer->packed_; }
+
+  static bool is_pointwise(const Layer& layer) {
+    return layer && layer->packed_ && layer->sliding_.is_pointwise();
+  }
+
+  /// Smaller images stay in the cache anyway, and would make too few bands.
+  static bool is_large(const Value& images) {
+    constexpr std::int64_t kFloats = 128 * 1024;
+    return images.shape.size() == 4 &&
+           product(std::span(images.shape).subspan(1)).constant() >= kFloats;
+  }
+
+  Layer before_;
+  Layer depthwise_;
+  Layer after_;
 };
 
 class MaxPool final : public BackendStep {
@@ -240,14 +308,16 @@ Backend native_backend() {
   using enum Pattern::Layout;
   return {.name = "native",
           .priority = 20,
-          .patterns = {
-              pattern_of<Convolution>(with_epilogues("conv1d"), kChannelsLast),
-              pattern_of<Convolution>(with_epilogues("conv2d"), kChannelsLast),
-              pattern_of<MaxPool>({"max_pool2d"}, kChannelsLast),
-              pattern_of<Product>(with_epilogues("dense"), kAsGiven),
-              pattern_of<Product>({"batch_matmul"}, kAsGiven),
-              pattern_of<Attention>({"attention"}, kAsGiven),
-          }};
+          .patterns =
+              {
+                  pattern_of<Convolution>(with_epilogues("conv1d"), kChannelsLast),
+                  pattern_of<Convolution>(with_epilogues("conv2d"), kChannelsLast),
+                  pattern_of<MaxPool>({"max_pool2d"}, kChannelsLast),
+                  pattern_of<Product>(with_epilogues("dense"), kAsGiven),
+                  pattern_of<Product>({"batch_matmul"}, kAsGiven),
+                  pattern_of<Attention>({"attention"}, kAsGiven),
+              },
+          .join = &SeparableConvolution::join};
 }
 
 }  // namespace opbridge

@@ -43,7 +43,8 @@ Machine::Machine(const Host& host, int level) : host_(&host), routines_(&routine
 
 int Machine::workers_for(double multiply_adds) const {
   const double wanted = multiply_adds / kWorkPerThread;
-  return wanted < 2 ? 1 : static_cast<int>(std::min<double>(wanted, host_->thread_count()));
+  if (is_alone_ || wanted < 2) return 1;
+  return static_cast<int>(std::min<double>(wanted, host_->thread_count()));
 }
 
 void Machine::run(std::int64_t tasks, int workers, std::int64_t scratch_floats, const void* closure,

@@ -56,10 +56,17 @@ class Machine {
   [[nodiscard]] const Host& host() const { return *host_; }
   [[nodiscard]] const Routines& routines() const { return *routines_; }
 
+  /// The same on one thread. A task may run work on it that needs no scratch memory.
+  [[nodiscard]] Machine alone() const {
+    Machine single = *this;
+    single.is_alone_ = true;
+    return single;
+  }
+
   /// How many threads pay for themselves on this many multiply-adds.
   [[nodiscard]] int workers_for(double multiply_adds) const;
 
-  /// Calls `body(task, worker)` for each task below `tasks`. It must neither throw nor call `run`.
+  /// Calls `body(task, worker)` for each task below `tasks`. It must not throw.
   ///
   /// Each worker takes a range of tasks in order, then helps the others with theirs. The scratch
   /// memory belongs to the calling thread, which keeps it for its next call.
@@ -79,6 +86,7 @@ class Machine {
 
   const Host* host_;
   const Routines* routines_;
+  bool is_alone_ = false;
 };
 
 }  // namespace opbridge::cpu

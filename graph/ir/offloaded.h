@@ -7,15 +7,17 @@
 
 namespace opbridge {
 
+struct Backend;
 class BackendStep;
 
 struct Offloaded {
   /// The backend's and the pattern's, as in `native.conv2d_bias_relu`.
   std::string name;
-  /// The region as a JSON graph.
+  /// The region as a JSON graph. Joined steps have a line each.
   std::string json;
   /// It holds the region's constants, and serves every shape.
   std::shared_ptr<const BackendStep> step;
+  const Backend* backend = nullptr;
   bool returns_results = false;
   /// Which operands it takes, and whether it gives its results, compact with axis 1 innermost.
   std::vector<bool> takes_channels_last;

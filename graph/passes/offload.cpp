@@ -80,6 +80,7 @@ class Offloader {
         .name = concat(backend.name, ".", composite.name),
         .json = region_json(composite, backend.name, concat(backend.name, "_", made_.size())),
         .step = step,
+        .backend = &backend,
         .returns_results = backend.returns_results,
         .gives_channels_last = offer.pattern->layout == Pattern::Layout::kChannelsLast};
     Node node{work.name};

@@ -12,6 +12,7 @@
 #include "graph/passes/fold_scales.h"
 #include "graph/passes/fuse.h"
 #include "graph/passes/isolate_outputs.h"
+#include "graph/passes/join_steps.h"
 #include "graph/passes/merge_siblings.h"
 #include "graph/passes/offload.h"
 #include "graph/passes/propagate_layouts.h"
@@ -22,7 +23,8 @@ namespace {
 
 constexpr std::array kOptionalPasses{"dead_code",   "fold_constants", "common_subexpressions",
                                      "fold_scales", "merge_siblings", "offload",
-                                     "partition",   "fuse",           "plan_memory"};
+                                     "join_steps",  "partition",      "fuse",
+                                     "plan_memory"};
 
 template <class Pass>
 void run(Graph& graph, std::string_view name, const PassWatcher& watch, const Pass& pass) {
@@ -57,6 +59,7 @@ Graph simplify(Graph graph, const Framework& framework, const PassWatcher& watch
       [&](Graph given) { return merge_siblings(std::move(given), host); });
   run(graph, "offload", watch, [&](Graph given) { return offload(std::move(given), host); });
   run(graph, "propagate_layouts", watch, propagate_layouts);
+  run(graph, "join_steps", watch, join_steps);
   run(graph, "isolate_outputs", watch, isolate_outputs);
   return graph;
 }

@@ -158,6 +158,34 @@ def test_each_kind_of_convolution_goes_to_a_backend_that_can_run_it():
     assert offloaded(net) == [name for name, _ in cases if name]
 
 
+def test_a_depthwise_layer_on_large_images_joins_its_pointwise_neighbours():
+    def conv(*shape, **settings):
+        layer = nn.Conv2d(*shape, **settings).requires_grad_(False)
+        return nn.Sequential(layer, nn.ReLU6())
+
+    def block(stride=1, kernel=1):
+        return conv(8, 48, kernel), conv(48, 48, 3, stride, 1, groups=48), conv(48, 8, 1)
+
+    whole, strided, shared, wide, small = block(), block(2), block(), block(kernel=2), block()
+
+    def model(x):
+        widened = shared[0](x)
+        return [
+            x + whole[2][0](whole[1](whole[0](x))),
+            nn.Sequential(*strided)(x),
+            (shared[2](shared[1](widened)), widened),
+            nn.Sequential(*wide)(x),
+            nn.Sequential(*small)(x[:, :, :20]),
+        ]
+
+    free = torch.export.Dim.DYNAMIC
+    net = checked(model, torch.randn(2, 8, 57, 60), dynamic_shapes=[{0: free}])
+    assert [name.count("+") + 1 for name in offloaded(net)] == [1, 3, 3, 2, 1, 2, 1, 1, 1]
+    x = torch.randn(3, 8, 57, 60)
+    x[1, 2, 30, 7] = math.nan
+    assert_like_eager(net, model, x)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_other_dtypes_stay_plain_aten(dtype):
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU()).to(dtype)

@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "graph/cpu/separable.h"
 #include "graph/cpu/winograd.h"
 #include "tests/graph/cpu/fixture.h"
 
@@ -145,6 +146,48 @@ TEST_P(ConvolutionTest, DepthwiseAndPoolingMatchTheDefinition) {
       max_pool(machine, w);
     }
     EXPECT_TRUE(is_right(2e-6)) << "case " << i;
+  }
+}
+
+TEST_P(ConvolutionTest, BandsGiveExactlyWhatTheLayersDo) {
+  for (int i = 0; i < 45; ++i) {
+    const bool has_before = i % 3 != 0;
+    const bool has_after = i % 3 != 1;
+    // Every fifth is wide enough for several bands in each image.
+    const std::int64_t channels = i % 5 == 0 ? 300 : between(1, 40);
+    prepare(Kind::kDepthwise,
+            {between(1, 3), random_slide(), i % 5 == 0 ? three_taps(30, 1) : random_slide(),
+             channels, channels});
+    const auto pixels = static_cast<std::int64_t>(output.size()) / channels;
+    const std::int64_t outer = between(1, 20);
+    const std::vector<float> mixing = random_values(outer * channels);
+    const std::vector<float> narrow = random_values(std::ssize(input) / channels * outer);
+    const std::vector<float> addend = random_values(pixels * outer);
+    const PackedMatrix widen(machine, {mixing.data(), channels}, outer, channels);
+    const PackedMatrix shrink(machine, {mixing.data(), outer}, channels, outer);
+    const Epilogue first{bias.data(), nullptr, 0, random_activation()};
+    const Epilogue last{mixing.data(), addend.data(), outer, random_activation()};
+    if (has_after) w.epilogue.residual = nullptr;
+
+    std::vector<float> expected(pixels * outer);
+    const Slide rows{std::ssize(input) / channels, std::ssize(input) / channels};
+    if (has_before)
+      convolve(machine, {1, rows, {}, outer, channels, narrow.data(), input.data(), first}, widen);
+    convolve_depthwise(machine, w, weights.data());
+    convolve(machine, {1, {pixels, pixels}, {}, channels, outer, w.output, expected.data(), last},
+             shrink);
+    if (!has_after) expected = output;
+
+    std::vector<float> actual(expected.size());
+    Separable layers{.windows = w, .weights = weights.data()};
+    layers.windows.output = actual.data();
+    if (has_before) {
+      layers.before = {&widen, channels, first};
+      layers.windows.input = narrow.data();
+    }
+    if (has_after) layers.after = {&shrink, outer, last};
+    convolve_separable(machine, layers);
+    EXPECT_TRUE(actual == expected) << "case " << i;
   }
 }
 
