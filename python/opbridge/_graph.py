@@ -12,6 +12,9 @@ from opbridge import _native
 from opbridge._graph_profile import Profile, profile_graph
 from opbridge._library import StrPath
 
+#: Covers the names and attributes of the classes that a pickled graph holds.
+_PICKLE_VERSION = 1
+
 
 def add_weight(module: nn.Module, path: Sequence[str], weight: Tensor) -> None:
     # Straight into the dictionaries, since a weight may be named as a method is.
@@ -144,10 +147,16 @@ class _GraphInTransit:
     def __deepcopy__(self, memo: object) -> "_GraphInTransit":
         return self
 
-    def __getstate__(self) -> tuple[bytes, bytes, bool]:
-        return self.graph.to_bytes(), os.fsencode(self.graph.name), self.graph.uses_cuda_graphs
+    def __getstate__(self) -> tuple[Any, ...]:
+        graph = self.graph
+        return _PICKLE_VERSION, graph.to_bytes(), os.fsencode(graph.name), graph.uses_cuda_graphs
 
-    def __setstate__(self, state: tuple[bytes, bytes, bool]) -> None:
-        bundle, name, cuda_graph = state
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        if state[0] != _PICKLE_VERSION:
+            raise RuntimeError(
+                f"This pickled graph has version {state[0]}, but this opbridge reads version "
+                f"{_PICKLE_VERSION}. Upgrade opbridge."
+            )
+        bundle, name, cuda_graph = state[1:]
         graph = _native.Graph.from_bytes(bundle, name)
         self.graph = graph.with_cuda_graphs() if cuda_graph else graph
