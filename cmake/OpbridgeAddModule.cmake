@@ -1,4 +1,4 @@
-# opbridge_add_module(<name> [CPU_LEVELS <level>...] SOURCES <file>...)
+# opbridge_add_module(<name> [<file>...] [CPU_LEVELS <level>...] [SOURCES <file>...])
 #
 # Builds <name>.so, a kernel module, from C, C++ and CUDA sources. It links neither PyTorch nor
 # opbridge. For CUDA sources, enable that language first.

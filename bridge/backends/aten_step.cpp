@@ -9,8 +9,8 @@
 #include "bridge/backends/tensors.h"
 #include "bridge/host/convert.h"
 #include "bridge/ops/registry.h"
-#include "graph/format/text.h"
 #include "kernels/base/error.h"
+#include "kernels/base/text.h"
 
 namespace opbridge {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <memory>
 
-#include "graph/executor/plan.h"
 #include "graph/ir/call.h"
+#include "graph/plan/plan.h"
 
 namespace opbridge {
 

@@ -1,7 +1,7 @@
 // PyTorch, as compiled graphs see it.
 #pragma once
 
-#include "graph/executor/framework.h"
+#include "graph/plan/framework.h"
 
 namespace opbridge {
 

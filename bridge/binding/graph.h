@@ -1,4 +1,4 @@
-// `_native.Graph`: a GraphHandle, and the one native call behind a GraphModule's forward.
+// `_native.Graph`: a GraphHandle, as Python sees it.
 #pragma once
 
 #include <torch/csrc/python_headers.h>

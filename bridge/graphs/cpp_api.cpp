@@ -9,7 +9,7 @@
 #include "bridge/graphs/run.h"
 #include "bridge/host/convert.h"
 #include "graph/executor/tvm_program.h"
-#include "graph/format/text.h"
+#include "kernels/base/text.h"
 #include "kernels/loader/tvm_abi.h"
 #include "kernels/loader/tvm_system.h"
 

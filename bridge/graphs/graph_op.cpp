@@ -13,7 +13,7 @@
 #include "bridge/graphs/run.h"
 #include "bridge/host/convert.h"
 #include "bridge/ops/missing_gradient.h"
-#include "graph/format/text.h"
+#include "kernels/base/text.h"
 
 namespace opbridge {
 namespace {

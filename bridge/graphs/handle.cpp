@@ -12,8 +12,8 @@
 #include "graph/executor/compiled_program.h"
 #include "graph/executor/describe.h"
 #include "graph/executor/tvm_program.h"
-#include "graph/format/text.h"
 #include "kernels/base/digest.h"
+#include "kernels/base/text.h"
 
 namespace opbridge {
 namespace {

@@ -16,8 +16,8 @@
 
 #include "bridge/host/convert.h"
 #include "bridge/host/torch_host.h"
-#include "graph/format/text.h"
 #include "kernels/base/error.h"
+#include "kernels/base/text.h"
 
 namespace opbridge {
 namespace {

@@ -3,8 +3,6 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/library.h>
 
-#include "bridge/ops/description.h"
-#include "bridge/ops/registry.h"
 #include "kernels/base/layout.h"
 
 namespace opbridge {
@@ -20,11 +18,6 @@ at::Tensor same_region(const at::Tensor& memory, const at::Tensor& region) {
 
 TORCH_LIBRARY_FRAGMENT(opbridge, library) {
   library.def("_audit(bool on) -> ()", [](bool on) { Audit::requests += on ? 1 : -1; });
-  library.def("_describe(str op) -> str", [](const std::string& op) {
-    const Definition* definition = find_definition(op);
-    if (definition == nullptr) refuse(op, ": no module that opbridge loaded has this op.");
-    return describe_for_tests(*definition).dump();
-  });
 }
 
 }  // namespace

@@ -1,5 +1,9 @@
 #include "bridge/ops/description.h"
 
+#include <torch/library.h>
+
+#include "bridge/ops/registry.h"
+
 namespace opbridge {
 namespace {
 
@@ -39,27 +43,7 @@ Json variants_of(const Definition& definition) {
   return variants;
 }
 
-}  // namespace
-
-// A tensor with `...` is given as its count of other axes.
-Json describe_for_hooks(const Definition& definition, const Declaration& declaration) {
-  const Signature& signature = definition.signature;
-  Json op{{"name", declaration.schema.name()},
-          {"sized_twin", declaration.sized_twin},
-          {"dynamic_count", signature.dynamic_variables.size()},
-          {"broadcast", signature.broadcast},
-          {"splits_rows", definition.splits_rows},
-          {"inputs", Json::array()},
-          {"outputs", Json::array()}};
-  for (std::size_t index = 0; index < signature.parameters.size(); ++index) {
-    const Parameter& parameter = signature.parameters[index];
-    if (parameter.saved && !declaration.returns_saved) continue;
-    op[signature.is_output(index) ? "outputs" : "inputs"].push_back(
-        parameter.leading ? Json(parameter.extents.size()) : nullptr);
-  }
-  return op;
-}
-
+/// For opbridge.testing, about the op as its callers see it.
 Json describe_for_tests(const Definition& definition) {
   const Signature& signature = definition.signature;
   const bool has_backward = definition.backward != nullptr;
@@ -84,6 +68,35 @@ Json describe_for_tests(const Definition& definition) {
          {"axes", free_axes(signature, parameter)},
          {"mut", parameter.mut},
          {"has_gradient", has_gradient}});
+  }
+  return op;
+}
+
+TORCH_LIBRARY_FRAGMENT(opbridge, library) {
+  library.def("_describe(str op) -> str", [](const std::string& op) {
+    const Definition* definition = find_definition(op);
+    if (definition == nullptr) refuse(op, ": no module that opbridge loaded has this op.");
+    return describe_for_tests(*definition).dump();
+  });
+}
+
+}  // namespace
+
+// A tensor with `...` is given as its count of other axes.
+Json describe_for_hooks(const Definition& definition, const Declaration& declaration) {
+  const Signature& signature = definition.signature;
+  Json op{{"name", declaration.schema.name()},
+          {"sized_twin", declaration.sized_twin},
+          {"dynamic_count", signature.dynamic_variables.size()},
+          {"broadcast", signature.broadcast},
+          {"splits_rows", definition.splits_rows},
+          {"inputs", Json::array()},
+          {"outputs", Json::array()}};
+  for (std::size_t index = 0; index < signature.parameters.size(); ++index) {
+    const Parameter& parameter = signature.parameters[index];
+    if (parameter.saved && !declaration.returns_saved) continue;
+    op[signature.is_output(index) ? "outputs" : "inputs"].push_back(
+        parameter.leading ? Json(parameter.extents.size()) : nullptr);
   }
   return op;
 }

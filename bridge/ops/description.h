@@ -11,7 +11,4 @@ namespace opbridge {
 [[nodiscard]] nlohmann::json describe_for_hooks(const Definition& definition,
                                                 const Declaration& declaration);
 
-/// For opbridge.testing, about the op as its callers see it.
-[[nodiscard]] nlohmann::json describe_for_tests(const Definition& definition);
-
 }  // namespace opbridge

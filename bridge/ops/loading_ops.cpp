@@ -2,8 +2,8 @@
 #include <torch/library.h>
 
 #include "bridge/ops/registry.h"
-#include "graph/codegen/compile_cache.h"
 #include "graph/executor/factory.h"
+#include "kernels/builder/compile_cache.h"
 #include "kernels/loader/ffi_abi.h"
 
 namespace opbridge {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "graph/backends/composite.h"
-#include "graph/executor/plan.h"
+#include "graph/plan/plan.h"
 
 namespace opbridge {
 

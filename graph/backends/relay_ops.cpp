@@ -6,9 +6,9 @@
 #include <cmath>
 #include <limits>
 
-#include "graph/format/text.h"
 #include "graph/ir/edit.h"
 #include "kernels/base/error.h"
+#include "kernels/base/text.h"
 
 namespace opbridge {
 namespace {

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "graph/codegen/cuda_kernel.h"
-#include "graph/executor/plan.h"
 #include "graph/format/bundle.h"
+#include "graph/plan/plan.h"
 
 namespace opbridge {
 

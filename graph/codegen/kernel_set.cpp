@@ -7,8 +7,8 @@
 #include <thread>
 
 #include "graph/codegen/cpu_kernel.h"
-#include "graph/codegen/toolchain.h"
 #include "kernels/base/cpu.h"
+#include "kernels/builder/toolchain.h"
 
 namespace opbridge {
 namespace {

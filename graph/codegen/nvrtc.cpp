@@ -6,9 +6,9 @@
 #include <array>
 #include <memory>
 
-#include "graph/codegen/compile_cache.h"
-#include "graph/codegen/process.h"
 #include "kernels/base/error.h"
+#include "kernels/builder/compile_cache.h"
+#include "kernels/builder/process.h"
 
 namespace opbridge {
 namespace {

@@ -1,7 +1,7 @@
 #include "graph/executor/compiled_plan.h"
 
-#include "graph/format/text.h"
 #include "graph/passes/plan_memory.h"
+#include "kernels/base/text.h"
 
 namespace opbridge {
 namespace {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "graph/codegen/kernel_set.h"
-#include "graph/executor/framework.h"
 #include "graph/ir/graph.h"
+#include "graph/plan/framework.h"
 
 namespace opbridge {
 

@@ -5,12 +5,12 @@
 #include <utility>
 
 #include "graph/executor/compiled_plan.h"
-#include "graph/format/text.h"
 #include "graph/ir/edit.h"
 #include "graph/ir/print.h"
 #include "graph/ir/read.h"
 #include "graph/passes/plan_memory.h"
 #include "kernels/base/digest.h"
+#include "kernels/base/text.h"
 
 namespace opbridge {
 namespace {

@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
-#include "graph/format/text.h"
 #include "kernels/base/error.h"
+#include "kernels/base/text.h"
 
 namespace opbridge {
 

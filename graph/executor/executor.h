@@ -6,7 +6,7 @@
 #include <span>
 
 #include "graph/executor/idle_list.h"
-#include "graph/executor/plan.h"
+#include "graph/plan/plan.h"
 #include "kernels/loader/workspaces.h"
 
 namespace opbridge {

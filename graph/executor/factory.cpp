@@ -7,8 +7,8 @@
 
 #include "graph/executor/tvm_program.h"
 #include "graph/format/blob.h"
-#include "graph/format/text.h"
 #include "graph/format/tvm_type.h"
+#include "kernels/base/text.h"
 #include "kernels/loader/tvm_abi.h"
 #include "kernels/loader/tvm_system.h"
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "graph/executor/executor.h"
-#include "graph/executor/size_expression.h"
+#include "graph/ir/size_expression.h"
 
 namespace opbridge {
 

@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "graph/executor/tvm_region.h"
-#include "graph/format/text.h"
 #include "graph/format/tvm_type.h"
 #include "kernels/base/error.h"
+#include "kernels/base/text.h"
 #include "kernels/loader/tvm_abi.h"
 
 namespace opbridge {

@@ -8,8 +8,8 @@
 #include <span>
 #include <string>
 
-#include "graph/executor/plan.h"
 #include "graph/format/tvm_graph.h"
+#include "graph/plan/plan.h"
 
 namespace opbridge {
 

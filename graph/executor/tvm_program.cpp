@@ -4,7 +4,7 @@
 
 #include "graph/executor/tvm_region.h"
 #include "graph/format/blob.h"
-#include "graph/format/text.h"
+#include "kernels/base/text.h"
 #include "kernels/loader/tvm_abi.h"
 
 namespace opbridge {

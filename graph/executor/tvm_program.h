@@ -8,10 +8,10 @@
 #include <set>
 #include <string>
 
-#include "graph/executor/framework.h"
 #include "graph/executor/program.h"
 #include "graph/executor/tvm_plan.h"
 #include "graph/format/bundle.h"
+#include "graph/plan/framework.h"
 #include "kernels/loader/module.h"
 
 namespace opbridge {

@@ -5,9 +5,9 @@
 
 #include "graph/backends/relay_ops.h"
 #include "graph/executor/compiled_plan.h"
-#include "graph/format/text.h"
 #include "graph/ir/edit.h"
 #include "graph/passes/pipeline.h"
+#include "kernels/base/text.h"
 #include "kernels/loader/tvm_abi.h"
 
 namespace opbridge {

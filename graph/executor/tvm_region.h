@@ -6,8 +6,8 @@
 #include <string>
 
 #include "graph/executor/executor.h"
-#include "graph/executor/framework.h"
 #include "graph/format/params.h"
+#include "graph/plan/framework.h"
 
 namespace opbridge {
 

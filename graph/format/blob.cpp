@@ -4,7 +4,7 @@
 #include <array>
 #include <utility>
 
-#include "graph/format/text.h"
+#include "kernels/base/text.h"
 
 namespace opbridge {
 namespace {

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "graph/format/limits.h"
-#include "graph/format/text.h"
 #include "kernels/base/digest.h"
+#include "kernels/base/text.h"
 
 namespace opbridge {
 namespace {

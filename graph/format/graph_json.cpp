@@ -7,9 +7,9 @@
 #include <utility>
 
 #include "graph/format/limits.h"
-#include "graph/format/text.h"
 #include "graph/format/tvm_type.h"
 #include "kernels/base/error.h"
+#include "kernels/base/text.h"
 
 namespace opbridge {
 namespace {

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "graph/format/limits.h"
-#include "graph/format/text.h"
 #include "graph/format/tvm_type.h"
+#include "kernels/base/text.h"
 #include "kernels/loader/tvm_abi.h"
 
 namespace opbridge {

@@ -3,8 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "graph/format/limits.h"
-#include "graph/format/text.h"
 #include "kernels/base/error.h"
+#include "kernels/base/text.h"
 
 namespace opbridge {
 namespace {

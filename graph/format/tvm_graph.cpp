@@ -8,9 +8,9 @@
 
 #include "graph/format/graph_json.h"
 #include "graph/format/limits.h"
-#include "graph/format/text.h"
 #include "graph/format/tvm_type.h"
 #include "kernels/base/error.h"
+#include "kernels/base/text.h"
 
 namespace opbridge {
 namespace {

@@ -4,9 +4,9 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "graph/format/text.h"
 #include "graph/ir/match.h"
 #include "kernels/base/error.h"
+#include "kernels/base/text.h"
 
 namespace opbridge {
 namespace {

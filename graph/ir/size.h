@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "graph/executor/size_expression.h"
+#include "graph/ir/size_expression.h"
 
 namespace opbridge {
 

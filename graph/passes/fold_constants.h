@@ -1,7 +1,7 @@
 #pragma once
 
-#include "graph/executor/framework.h"
 #include "graph/ir/graph.h"
+#include "graph/plan/framework.h"
 
 namespace opbridge {
 

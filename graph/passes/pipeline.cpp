@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "graph/backends/backend.h"
-#include "graph/format/text.h"
 #include "graph/passes/common_subexpressions.h"
 #include "graph/passes/dead_code.h"
 #include "graph/passes/fold_constants.h"
@@ -17,6 +16,7 @@
 #include "graph/passes/offload.h"
 #include "graph/passes/propagate_layouts.h"
 #include "kernels/base/error.h"
+#include "kernels/base/text.h"
 
 namespace opbridge {
 namespace {

@@ -4,8 +4,8 @@
 #include <functional>
 #include <string_view>
 
-#include "graph/executor/framework.h"
 #include "graph/ir/graph.h"
+#include "graph/plan/framework.h"
 
 namespace opbridge {
 

@@ -31,7 +31,7 @@ typedef union OpbridgeValue {
 enum OpbridgeTypeCode {
   kOpbridgeInt = 0,   /* `integer`. A bool is 0 or 1, and a choice is its index. */
   kOpbridgeFloat = 2, /* `real` */
-  kOpbridgeList = 3,  /* `pointer` is an OpbridgeList, borrowed like its tensors. Since 1.1. */
+  kOpbridgeList = 3,  /* `pointer` is an OpbridgeList, borrowed like its tensors. */
   kOpbridgeNull = 4,  /* An optional tensor or scalar that is absent. */
   kOpbridgeTensor = 7 /* `pointer` is a DLTensor, borrowed until the kernel returns. */
 };
@@ -68,7 +68,7 @@ typedef struct OpbridgeContext {
   /* Copies the UTF-8 text that explains a nonzero return. The first message wins. */
   void (*set_error)(struct OpbridgeContext* self, const char* message);
 
-  /* Since 1.1. An output with `dyn` extents arrives with those at 0. This gives it one size for
+  /* An output with `dyn` extents arrives with those at 0. This gives it one size for
    * each, allocates it, and updates `*output`. Call it once for each such output, from the thread
    * that called the kernel. On failure the error is set and the result is nonzero. */
   int (*allocate_output)(struct OpbridgeContext* self, DLTensor* output, const int64_t* sizes,

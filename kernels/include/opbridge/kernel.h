@@ -25,15 +25,15 @@
 
 // Exports are constant data that the linker gathers. No constructor runs at load, so a module may
 // hold code that this processor cannot execute.
-#define OPBRIDGE_EXPORT_FOR(device, id, function, signature, ...)                         \
-  namespace {                                                                             \
-  struct OPBRIDGE_PASTE(OpbridgeFunction, id) {                                           \
-    __VA_OPT__(template <class OpbridgeT>)                                                \
-    static constexpr auto get() { return &function __VA_OPT__(<OpbridgeT>); }             \
-  };                                                                                      \
-  constexpr ::opbridge::ExportRecord OPBRIDGE_PASTE(kOpbridgeExport, id) =                \
-      ::opbridge::detail::make_export<OPBRIDGE_PASTE(OpbridgeFunction, id) __VA_OPT__(, ) \
-                                          __VA_ARGS__>(#function, signature, device);     \
-  }                                                                                       \
-  OPBRIDGE_EXPORT_SECTION static const ::opbridge::ExportRecord* const OPBRIDGE_PASTE(    \
-      kOpbridgeExportLink, id) = &OPBRIDGE_PASTE(kOpbridgeExport, id)
+#define OPBRIDGE_EXPORT_FOR(device, id, function, signature, ...)                           \
+  namespace {                                                                               \
+  struct OPBRIDGE_PASTE(OpbridgeFunction, id) {                                             \
+    __VA_OPT__(template <class OpbridgeT>)                                                  \
+    static constexpr auto get() { return &function __VA_OPT__(<OpbridgeT>); }               \
+  };                                                                                        \
+  constexpr ::opbridge::manifest_detail::ExportRecord OPBRIDGE_PASTE(kOpbridgeExport, id) = \
+      ::opbridge::detail::make_export<OPBRIDGE_PASTE(OpbridgeFunction, id) __VA_OPT__(, )   \
+                                          __VA_ARGS__>(#function, signature, device);       \
+  }                                                                                         \
+  OPBRIDGE_EXPORT_SECTION static const ::opbridge::manifest_detail::ExportRecord* const     \
+  OPBRIDGE_PASTE(kOpbridgeExportLink, id) = &OPBRIDGE_PASTE(kOpbridgeExport, id)

@@ -7,7 +7,7 @@
 //     for (; i + kStep <= n; i += kStep) simd::store(y + i, simd::exp(simd::load(x + i)));
 //     simd::store(y + i, simd::exp(simd::load(x + i, n - i)), n - i);
 //
-// Generated kernels include this and nothing else. To keep their builds short, no part of it may
+// Generated kernels include this. To keep their builds short, no part of it may
 // include a standard or intrinsics header.
 #pragma once
 

@@ -13,8 +13,6 @@ template <class T, int Rank, bool IsStrided>
 class Tensor {
  public:
   using Element = T;
-  static constexpr int kRank = Rank;
-  static constexpr bool kIsStrided = IsStrided;
 
   Tensor() = default;
 

@@ -12,7 +12,7 @@
 #define OPBRIDGE_EXPORT_SECTION __attribute__((used, section("opbridge_exports")))
 #endif
 
-namespace opbridge {
+namespace opbridge::manifest_detail {
 
 // The records are shared by all targets, so they stand outside the target's namespace.
 struct ArgumentRecord {
@@ -39,19 +39,19 @@ struct ExportRecord {
   int variant_count;
 };
 
-}  // namespace opbridge
+}  // namespace opbridge::manifest_detail
 
 // A source that is compiled again for a higher CPU level leaves this part to its baseline build.
 #ifndef OPBRIDGE_EXTRA_CPU_LEVEL
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): the linker's names.
 extern "C" __attribute__((weak, visibility("hidden")))
-const opbridge::ExportRecord* const __start_opbridge_exports[];
+const opbridge::manifest_detail::ExportRecord* const __start_opbridge_exports[];
 extern "C" __attribute__((weak, visibility("hidden")))
-const opbridge::ExportRecord* const __stop_opbridge_exports[];
+const opbridge::manifest_detail::ExportRecord* const __stop_opbridge_exports[];
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 
-namespace opbridge {
+namespace opbridge::manifest_detail {
 
 // Hidden, or a rebuilt module would share the text of the one that it replaces.
 class __attribute__((visibility("hidden"))) ManifestWriter {
@@ -112,10 +112,10 @@ class __attribute__((visibility("hidden"))) ManifestWriter {
   std::FILE* out_;
 };
 
-}  // namespace opbridge
+}  // namespace opbridge::manifest_detail
 
 extern "C" __attribute__((used, cold)) inline const char* opbridge_manifest() {
-  return opbridge::ManifestWriter::text();
+  return opbridge::manifest_detail::ManifestWriter::text();
 }
 
 extern "C" __attribute__((used, cold)) inline OpbridgeKernel opbridge_entry(int entry) {

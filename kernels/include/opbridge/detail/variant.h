@@ -15,6 +15,10 @@ namespace opbridge {
 inline namespace OPBRIDGE_TARGET {
 namespace detail {
 
+using manifest_detail::ArgumentRecord;
+using manifest_detail::ExportRecord;
+using manifest_detail::VariantRecord;
+
 /// One packed argument.
 struct Packed {
   OpbridgeValue value;

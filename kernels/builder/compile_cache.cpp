@@ -1,4 +1,4 @@
-#include "graph/codegen/compile_cache.h"
+#include "kernels/builder/compile_cache.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -9,11 +9,11 @@
 #include <optional>
 #include <set>
 
-#include "graph/codegen/process.h"
-#include "graph/codegen/toolchain.h"
 #include "kernels/base/digest.h"
 #include "kernels/base/error.h"
 #include "kernels/base/file.h"
+#include "kernels/builder/process.h"
+#include "kernels/builder/toolchain.h"
 
 namespace opbridge {
 namespace {

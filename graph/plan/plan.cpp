@@ -1,4 +1,4 @@
-#include "graph/executor/plan.h"
+#include "graph/plan/plan.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,12 +1,12 @@
-#include "graph/codegen/toolchain.h"
+#include "kernels/builder/toolchain.h"
 
 #include <algorithm>
 #include <cstdlib>
 #include <iterator>
 
-#include "graph/codegen/process.h"
 #include "kernels/base/cpu.h"
 #include "kernels/base/error.h"
+#include "kernels/builder/process.h"
 
 namespace opbridge {
 namespace {

@@ -1,4 +1,4 @@
-#include "graph/codegen/process.h"
+#include "kernels/builder/process.h"
 
 #include <fcntl.h>
 #include <spawn.h>

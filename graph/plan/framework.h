@@ -7,8 +7,8 @@
 #include <optional>
 #include <string>
 
-#include "graph/executor/plan.h"
 #include "graph/ir/call.h"
+#include "graph/plan/plan.h"
 #include "kernels/loader/module.h"
 
 namespace opbridge {

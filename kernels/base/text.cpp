@@ -1,4 +1,4 @@
-#include "graph/format/text.h"
+#include "kernels/base/text.h"
 
 namespace opbridge {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "graph/codegen/compile_cache.h"
+#include "kernels/builder/compile_cache.h"
 
 namespace opbridge {
 

@@ -1,0 +1,33 @@
+#include "bridge/graphs/probes.h"
+
+#include <utility>
+
+#include "bridge/backends/torch_framework.h"
+#include "graph/codegen/cuda_kernel_set.h"
+#include "graph/codegen/nvrtc.h"
+#include "graph/ir/op_table.h"
+#include "graph/ir/read.h"
+#include "graph/passes/pipeline.h"
+
+namespace opbridge {
+
+std::string list_cuda_kernels(const std::string& json, const Extents& extents) {
+  Graph graph = read_graph(json, {}, {}, "the graph");
+  graph.skipped.insert("fold_constants");
+  return CudaKernelSet::list(fuse_kernels(simplify(std::move(graph), torch_framework(), {}), {}),
+                             extents);
+}
+
+std::size_t cuda_image_size(const std::string& source, int capability) {
+  return compile_cuda({&source, 1}, capability).front().size();
+}
+
+std::vector<std::string> table_ops() {
+  std::vector<std::string> names;
+  for (const OpDef& row : op_table()) {
+    for (const std::string_view name : words(row.aten)) names.push_back(concat("aten::", name));
+  }
+  return names;
+}
+
+}  // namespace opbridge
