@@ -99,9 +99,11 @@ class RootReader {
         addend == nullptr || addend->shape.empty() || addend->shape.back() != shape[1]) {
       return false;
     }
+    // Tracing lets an addend enlarge the product, which ATen will refuse.
+    if (shape != Sizes{tensor("mat1")->shape[0], tensor("mat2")->shape[1]}) return false;
     if (addend->shape.size() == 2 && addend->shape[0] != 1 && addend->strides[0] != 0) {
       root.name = "dense_add";
-      return operand("residual", "self");
+      return addend->shape[0] == shape[0] && operand("residual", "self");
     }
     root.add(graph_, "bias",
              {addend->dtype, {shape[1]}, {addend->strides.back()}, addend->base, addend->offset});

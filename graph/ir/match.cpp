@@ -215,6 +215,9 @@ class Matcher {
         register_type(match.compute) != match.compute) {
       return concat("the library is faster in ", name_of(match.compute));
     }
+    Sizes shape = tensor(0)->shape;
+    shape.back() = tensor(1)->shape.back();
+    if (shape != result_.shape) return "the addend is larger than the product";
     const std::optional<std::int64_t> work =
         (product(result_.shape) * tensor(0)->shape.back()).constant();
     if (!work) return "its size varies, so it goes to the library";

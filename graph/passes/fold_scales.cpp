@@ -10,13 +10,21 @@
 namespace opbridge {
 namespace {
 
+/// Further from 1, the folded weights might overflow or vanish where the result does not.
+constexpr double kLargestScale = 0x1p40;
+/// A larger one may be there for the digits that it rounds away.
+constexpr double kLargestShift = 0x1p16;
+
 struct Channel {
   double scale = 1;
   double shift = 0;
-};
 
-/// Further from 1, the folded weights might overflow or vanish where the result does not.
-constexpr double kLargestScale = 0x1p40;
+  [[nodiscard]] bool can_fold() const {
+    const double size = std::abs(scale);
+    return size < kLargestScale && (size == 0 || size > 1 / kLargestScale) &&
+           std::abs(shift) < kLargestShift;
+  }
+};
 
 class ScaleFolder {
  public:
@@ -87,8 +95,7 @@ class ScaleFolder {
       const double factor = op == "mul" ? number : op == "div" ? 1 / number : 1;
       const double addend = op == "add" ? number : op == "sub" ? -number : 0;
       const Channel& made = next.emplace_back(Channel{scale * factor, shift * factor + addend});
-      if (!(std::abs(made.scale) < kLargestScale && std::abs(made.shift) < kLargestScale))
-        return false;
+      if (!made.can_fold()) return false;
     }
     channels = std::move(next);
     return true;

@@ -71,7 +71,7 @@ class SiblingMerger {
     const Value& data = *family[0].layer.find("data");
     Size width;
     for (const Sibling& sibling : family) width = width + sibling.layer.results[0].shape[1];
-    const std::int64_t depth = *data.shape[1].constant();
+    const std::int64_t depth = *family[0].layer.find("weight")->shape[1].constant();
     const NewFloats weight = add_floats(graph_, host_, {width, depth});
     const NewFloats bias = add_floats(graph_, host_, {width});
     const ValueId wide = graph_.add(DType::kFloat32, {data.shape[0], width}, {width, 1});

@@ -68,11 +68,13 @@ class LayoutPropagator {
     const Match* match = node.match();
     const bool keeps =
         std::ranges::find(kKeepChannelsLast, aten_name(node)) != kKeepChannelsLast.end();
+    // Random numbers are drawn in the order of memory, so such a call needs its traced strides.
+    const bool is_pure = std::get<Call>(node.work).pure;
     std::vector<Value> followed;
     for (ValueId& id : node.operands) {
       const std::optional<Value> view = follow(id);
-      if (view &&
-          (match != nullptr || keeps || has_strides(*view, contiguous_strides(view->shape)))) {
+      if (view && (match != nullptr || keeps ||
+                   (is_pure && has_strides(*view, contiguous_strides(view->shape))))) {
         followed.push_back(*view);
         id = add_view(graph_, *view);
       } else {

@@ -1,4 +1,4 @@
-"""Graphs that are compiled from PyTorch models."""
+"""Graphs that are compiled from PyTorch models. Pickles name these classes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast

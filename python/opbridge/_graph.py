@@ -41,7 +41,7 @@ def find_weights(module: nn.Module, paths: Sequence[Sequence[str]]) -> list[Tens
 
 
 class GraphModule(nn.Module):
-    """A graph that runs in one native call. ``compile`` and ``load_graph`` return it.
+    """A graph that runs in one native call. Only ``compile`` and ``load_graph`` make one.
 
     It takes its inputs by position or by name, and returns one tensor or a tuple of them. Each call
     reads the weights that the module has at that moment.

@@ -14,7 +14,7 @@ StrPath = str | os.PathLike[str]
 
 
 class Library:
-    """The ops of one loaded module, as attributes. ``load`` and ``load_source`` return it."""
+    """The ops of one loaded module, as attributes. Only ``load`` and ``load_source`` make one."""
 
     def __init__(self, namespace: str, signatures: Mapping[str, str]) -> None:
         for name, signature in signatures.items():

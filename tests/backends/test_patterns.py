@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import opbridge
 from support.backends import (
     assert_like_eager,
     checked,
@@ -225,6 +226,64 @@ def test_only_finite_constants_of_each_channel_fold():
     ]
     net = checked(branches(F.conv2d, (6, 4, 1, 1), tails), torch.randn(2, 4, 6, 6))
     assert composites(net) == ["conv2d_bias_relu"] * 2 + ["conv2d_bias"] * 4
+
+
+def test_arithmetic_that_needs_its_own_range_or_rounding_does_not_fold():
+    w, rounder = [torch.eye(64) for _ in range(2)], 1.5 * 2**23
+
+    def function(x):
+        tiny = F.linear(x * 1e30, w[1]) * 1e-30 * 1e-16
+        return F.linear(x, w[0]) + rounder - rounder, tiny.flip(0) * 1e16
+
+    checked(function, torch.randn(64, 64))
+
+
+def test_siblings_merge_where_the_depth_is_a_product_of_free_sizes():
+    a, b = weight(64, 60), weight(64, 60)
+    free = torch.export.Dim.DYNAMIC
+
+    def function(x):
+        return F.linear(x.flatten(1), a) * F.linear(x.flatten(1), b)
+
+    net = checked(function, torch.randn(40, 6, 10), dynamic_shapes=[{1: free, 2: free}])
+    assert composites(net) == ["dense_bias"]
+    assert_like_eager(net, function, torch.randn(40, 5, 12))
+
+
+def test_an_addend_whose_size_happens_to_be_one_is_broadcast():
+    inputs = torch.randn(5, 64), torch.randn(128, 64), torch.randn(64, 64)
+    shapes = [{0: torch.export.Dim.DYNAMIC}, None, None]
+    checked(lambda c, a, b: torch.addmm(c[::8], a, b), *inputs, dynamic_shapes=shapes)
+
+
+@pytest.mark.parametrize(("rows", "depth"), [(3, 4), (512, 64)])
+def test_an_addend_that_is_larger_than_the_product_raises(rows, depth):
+    w, bias = weight(1, depth), torch.randn(rows)
+    x, addend = torch.randn(1, depth), torch.randn(rows, depth)
+    for function in (lambda x: F.linear(x, w, bias), lambda x: addend.addmm(x, x.t() * x)):
+        with pytest.raises(RuntimeError, match="size"):
+            opbridge.compile(function, x, freeze=True)(x)
+
+
+def test_random_numbers_after_a_convolution_land_where_eager_puts_them():
+    w, x = weight(8, 3, 3, 3), torch.randn(2, 3, 8, 8)
+
+    def function(x):
+        tokens = F.conv2d(x, w).flatten(2).transpose(1, 2)
+        return tokens + torch.rand_like(tokens)
+
+    results = []
+    for run in (opbridge.compile(function, x, freeze=True), function):
+        torch.manual_seed(0)
+        results.append(run(x))
+    torch.testing.assert_close(*results)
+
+
+def test_an_empty_batch(backend):
+    layers = [nn.Conv2d(4, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(128, 200)]
+    model = nn.Sequential(*layers)
+    net = checked(model, torch.randn(2, 4, 10, 10), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    assert net(torch.randn(0, 4, 10, 10)).shape == (0, 200)
 
 
 def test_a_shared_weight_is_not_scaled_for_one_of_its_readers():

@@ -292,6 +292,8 @@ def test_sizes_that_depend_on_data(tmp_path):
     assert "fused matmul" in net.explain()
     with pytest.raises(RuntimeError, match=r"input 'x' is float32\[2, 4\]"):
         net(x[:2])
+    with pytest.raises(RuntimeError, match="no profile of its own"):
+        net.profile()
     with pytest.raises(RuntimeError, match="cannot be saved"):
         net.save(tmp_path / "net.opb")
 

@@ -1,7 +1,7 @@
 """What ``opbridge.compile`` gives for a model that cannot be one native graph."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
@@ -54,6 +54,12 @@ class SplitModule(nn.Module):
         graphs = [part for part in self._parts[1].children() if isinstance(part, GraphModule)]
         lines = [f"PyTorch runs {obstacle}\n" for obstacle in self._obstacles]
         return "".join(lines + [graph.explain() for graph in graphs])
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            f"{self._name}: it has no profile of its own, since PyTorch runs {self._obstacles[0]}. "
+            "Call it under torch.profiler, which shows its nodes."
+        )
 
     def save(self, path: StrPath) -> None:
         raise RuntimeError(
