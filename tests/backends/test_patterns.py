@@ -261,7 +261,7 @@ def test_an_addend_that_is_larger_than_the_product_raises(rows, depth):
     w, bias = weight(1, depth), torch.randn(rows)
     x, addend = torch.randn(1, depth), torch.randn(rows, depth)
     for function in (lambda x: F.linear(x, w, bias), lambda x: addend.addmm(x, x.t() * x)):
-        with pytest.raises(RuntimeError, match="size"):
+        with pytest.raises(RuntimeError, match=r"expand|size"):
             opbridge.compile(function, x, freeze=True)(x)
 
 
