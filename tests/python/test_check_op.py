@@ -64,7 +64,9 @@ def test_a_sound_kernel_from_unittest(broken):
 
 def test_opcheck_is_run(broken):
     with torch.library._scoped_library("broken", "FRAGMENT") as library:
-        torch.library.register_fake("broken::twice", lambda x: x.new_empty(5), lib=library)
+        torch.library.register_fake(
+            "broken::twice", lambda x: x.new_empty(5), lib=library, allow_override=True
+        )
         with pytest.raises(AssertionError, match=r"opcheck.*test_faketensor"):
             check_op(broken.twice, twice, [torch.ones(2)])
 
