@@ -1,8 +1,11 @@
 // Graph JSON: parsed, planned, and run with a kernel that touches every byte that it is given.
+// The same text also goes to the readers of offloaded regions and of compiled graphs.
 #include <cstring>
 
 #include "graph/executor/executor.h"
 #include "graph/executor/tvm_plan.h"
+#include "graph/format/region.h"
+#include "graph/ir/read.h"
 #include "tests/fuzz/attempt.h"
 #include "tests/support/fake_host.h"
 
@@ -40,6 +43,9 @@ void run(Plan plan) {
 }
 
 void fuzz(std::string_view text) {
+  testing::attempt([&] { return read_region(text); });
+  const std::vector<std::size_t> bytes{12, 4096};
+  testing::attempt([&] { return read_graph(text, std::vector<Constant>(2), bytes, "input"); });
   std::optional<Plan> plan;
   testing::attempt([&] {
     const TvmGraph graph = parse_tvm_graph(text, "input");

@@ -54,9 +54,18 @@ def _run(library, kernel, operands, like):
     return results
 
 
+class _Recorder(torch.fx.Interpreter):
+    """Keeps each value as it was made, though a backward formula may then write to it."""
+
+    def call_function(self, target, args, kwargs):
+        if isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable:
+            args = (args[0].clone(), *args[1:])
+        return super().call_function(target, args, kwargs)
+
+
 def check_cuda_kernels(traced, inputs, compare):
     """NVRTC compiles each kernel, and the CPU runs it on eager's values. Returns the kernels."""
-    eager = torch.fx.Interpreter(traced, garbage_collect_values=False)
+    eager = _Recorder(traced, garbage_collect_values=False)
     eager.run(*inputs)
     listing, nodes = _list_kernels(traced, eager.env)
     texts = {kernel["symbol"]: kernel["text"] for kernel in listing["kernels"]}
