@@ -1,7 +1,7 @@
 # opbridge_add_module(<name> [<file>...] [CPU_LEVELS <level>...] [SOURCES <file>...])
 #
 # Builds <name>.so, a kernel module, from C, C++ and CUDA sources. It links neither PyTorch nor
-# opbridge. For CUDA sources, enable that language first.
+# opbridge. For CUDA sources, enable that language first, with CMake 3.25.2 or newer.
 #
 # CPU_LEVELS, such as 3 4, compiles the C++ sources again for each x86-64 level. The loader then
 # picks the best build that the processor runs. Those sources must keep their functions in an
