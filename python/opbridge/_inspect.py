@@ -21,7 +21,7 @@ def _printable(text: str) -> str:
 
 
 def _type(tensor: Description) -> str:
-    return f"{tensor['dtype']}{tensor['shape']}"
+    return f"{tensor['dtype']}[{', '.join(map(str, tensor['shape']))}]"
 
 
 def _listing(title: str, items: list[str]) -> Iterator[str]:

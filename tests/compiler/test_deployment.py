@@ -14,7 +14,7 @@ from torch import nn
 from torch.export import Dim
 
 import opbridge
-from opbridge._inspect import describe, dot
+from opbridge._inspect import describe, dot, summary
 from support import built_module, fresh_namespace, run_python
 from support.compiler import steps
 
@@ -169,4 +169,5 @@ def test_inspect_describes_a_compiled_bundle():
     found = describe(Path(__file__).parent / "data" / "version_1.opb", list_nodes=True)
     assert found["inputs"] == [{"name": "x", "shape": ["s0_0", 6], "dtype": "float32"}]
     assert [output["shape"] for output in found["outputs"]] == [["s0_0", 3], ["s0_0", 6]]
+    assert "  x: float32[s0_0, 6]" in summary(found)
     assert 'label="cumsum' in "".join(dot(found))
