@@ -13,11 +13,6 @@ constexpr std::int64_t kTaskChannels = 64;
 
 std::int64_t pixels_of(const Windows& w) { return w.batch * w.down.output * w.across.output; }
 
-/// How much of the padded axis the first `outputs` windows cover.
-std::int64_t reach(const Slide& slide, std::int64_t outputs) {
-  return (outputs - 1) * slide.stride + (slide.kernel - 1) * slide.dilation + 1;
-}
-
 bool is_padded(const Slide& slide) {
   return slide.padding > 0 || reach(slide, slide.output) > slide.input;
 }

@@ -6,6 +6,11 @@
 
 namespace opbridge::cpu {
 
+/// How much of the padded axis the first `outputs` windows cover.
+[[nodiscard]] constexpr std::int64_t reach(const Slide& slide, std::int64_t outputs) {
+  return (outputs - 1) * slide.stride + (slide.kernel - 1) * slide.dilation + 1;
+}
+
 /// The rows of `weights` are [kernel row][kernel column][input channel], and its columns are the
 /// output channels. Uses Winograd's method where that saves time, unless a sum is not finite.
 void convolve(const Machine& machine, const Windows& windows, const PackedMatrix& weights);

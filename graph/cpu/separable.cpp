@@ -38,17 +38,13 @@ class BandedConvolution {
   }
 
  private:
-  [[nodiscard]] std::int64_t reach(std::int64_t rows) const {
-    return (rows - 1) * w_.down.stride + (w_.down.kernel - 1) * w_.down.dilation + 1;
-  }
-
   /// The depthwise layer's input comes first, and then its output.
   [[nodiscard]] std::int64_t scratch_floats(std::int64_t rows) const {
     return input_floats(rows) + rows * output_row_;
   }
 
   [[nodiscard]] std::int64_t input_floats(std::int64_t rows) const {
-    return layers_.before ? round_up(reach(rows) * input_row_, kLineFloats) : 0;
+    return layers_.before ? round_up(reach(w_.down, rows) * input_row_, kLineFloats) : 0;
   }
 
   [[nodiscard]] RowRange written_by(std::int64_t task) const {
@@ -60,7 +56,7 @@ class BandedConvolution {
     const RowRange rows = written_by(task);
     const std::int64_t top = rows.first * w_.down.stride - w_.down.padding;
     return {std::clamp<std::int64_t>(top, 0, w_.down.input),
-            std::clamp<std::int64_t>(top + reach(rows.count()), 0, w_.down.input)};
+            std::clamp<std::int64_t>(top + reach(w_.down, rows.count()), 0, w_.down.input)};
   }
 
   void mix(const Separable::Pointwise& layer, const float* from, std::int64_t pixels, float* to,
