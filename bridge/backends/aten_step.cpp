@@ -3,9 +3,12 @@
 #include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <c10/core/DefaultDtype.h>
+
 #include <algorithm>
 #include <utility>
 
+#include "bridge/backends/default_dtype.h"
 #include "bridge/backends/tensors.h"
 #include "bridge/host/convert.h"
 #include "bridge/ops/registry.h"
@@ -16,6 +19,10 @@ namespace opbridge {
 namespace {
 
 c10::OperatorHandle find_op(const std::string& name) {
+  if (name.starts_with("_c10d_functional")) {
+    refuse("the graph calls ", in_quotes(name),
+           ", whose result it would read too soon. Compile the model again.");
+  }
   const std::size_t dot = std::min(name.find('.'), name.size());
   const auto op = c10::Dispatcher::singleton().findSchema(
       {name.substr(0, dot), name.substr(std::min(dot + 1, name.size()))});
@@ -100,6 +107,7 @@ class AtenStep final : public BackendStep {
         op_(find_op(call.op)),
         picks_(call.picks),
         extents_(extents),
+        default_dtype_(to_torch(call.default_float)),
         // Another library's op might keep a tensor, which would then point into the arena.
         copies_(!call.op.starts_with("aten::") && find_definition(call.op) == nullptr) {
     for (const c10::Argument& argument : op_.schema().arguments()) {
@@ -119,7 +127,7 @@ class AtenStep final : public BackendStep {
   void run(std::span<const DLTensor* const> operands, std::span<const DLTensor* const> results,
            std::span<Buffer> returned) const override {
     const BelowAutograd below;
-    c10::SmallVector<at::Tensor, 4> tensors = call(operands);
+    c10::SmallVector<at::Tensor, 4> tensors = call(operands, results);
     for (std::size_t at = 0; at < results.size(); ++at) {
       at::Tensor result =
           picks_[at] < tensors.size() ? std::move(tensors[picks_[at]]) : at::Tensor();
@@ -130,11 +138,15 @@ class AtenStep final : public BackendStep {
  private:
   /// Leaves no other reference to the results.
   [[nodiscard]] c10::SmallVector<at::Tensor, 4> call(
-      std::span<const DLTensor* const> operands) const {
+      std::span<const DLTensor* const> operands, std::span<const DLTensor* const> results) const {
     Boxer boxer{extents_, operands, copies_};
     torch::jit::Stack stack = stack_;
     for (const auto& [position, attribute] : with_tensors_) {
       stack[position] = boxer.box(attribute, op_.schema().arguments()[position].type());
+    }
+    if (c10::get_default_dtype_as_scalartype() != default_dtype_ && !results.empty()) {
+      const c10::ScalarType result = to_torch(from_dlpack(results[0]->dtype).value());
+      spell_out_default_dtype(op_, stack, default_dtype_, result);
     }
     op_.callBoxed(stack);
     c10::SmallVector<at::Tensor, 4> tensors;
@@ -142,7 +154,7 @@ class AtenStep final : public BackendStep {
       tensors.push_back(value.isTensor() ? value.toTensor() : at::Tensor());
     };
     for (const c10::IValue& value : stack) {
-      if (value.isList()) {
+      if (value.isList() && stack.size() == 1) {
         std::ranges::for_each(value.toListRef(), add);
       } else {
         add(value);
@@ -156,6 +168,7 @@ class AtenStep final : public BackendStep {
   c10::OperatorHandle op_;
   std::vector<std::size_t> picks_;
   Extents extents_;
+  c10::ScalarType default_dtype_;
   bool copies_;
   /// The arguments that are the same in every run, and the others with their positions.
   torch::jit::Stack stack_;

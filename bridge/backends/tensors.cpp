@@ -29,19 +29,19 @@ bool can_be_taken(const at::Tensor& result, const DLTensor& wanted) {
          result.storage_offset() == 0 && !result.is_conj() && !result.is_neg();
 }
 
-at::Tensor copy_as(at::Tensor from, const DLTensor& wanted) {
-  at::Tensor copy = at::empty_strided(shape_of(wanted), strides_of(wanted), from.options());
+}  // namespace
+
+at::Tensor copy_with_strides(at::Tensor from, c10::IntArrayRef strides) {
+  at::Tensor copy = at::empty_strided(from.sizes(), strides, from.options());
   at::Tensor to = copy;
-  for (int axis = 0; axis < wanted.ndim; ++axis) {
-    if (wanted.strides[axis] != 0 || wanted.shape[axis] < 2) continue;
+  for (std::int64_t axis = 0; axis < copy.dim(); ++axis) {
+    if (copy.stride(axis) != 0 || copy.size(axis) < 2) continue;
     to = to.narrow(axis, 0, 1);
     from = from.narrow(axis, 0, 1);
   }
   to.copy_(from);
   return copy;
 }
-
-}  // namespace
 
 at::Tensor borrow_tensor(const DLTensor& tensor) {
   const DType dtype = from_dlpack(tensor.dtype).value();
@@ -67,7 +67,8 @@ Buffer take_memory(at::Tensor result, const DLTensor& wanted, const std::string&
            ", but tracing gave ", dtype, shape_of(wanted), " on ", to_torch(wanted.device),
            ". Correct the op's fake kernel, or compile the graph again if the op has changed.");
   }
-  if (!can_be_taken(result, wanted)) result = copy_as(std::move(result), wanted);
+  if (!can_be_taken(result, wanted))
+    result = copy_with_strides(std::move(result), strides_of(wanted));
   c10::DataPtr& memory = result.storage().mutable_data_ptr();
   void* data = memory.get();
   return {data, std::move(memory.move_context())};

@@ -15,6 +15,9 @@ class BelowAutograd {
   c10::AutoGradMode no_grad_{false};
 };
 
+/// Where `strides` give several elements one place, it gets the value of any of them.
+[[nodiscard]] at::Tensor copy_with_strides(at::Tensor from, c10::IntArrayRef strides);
+
 /// A view of a step's operand. It owns nothing, so it must not outlive the step.
 [[nodiscard]] at::Tensor borrow_tensor(const DLTensor& tensor);
 

@@ -4,6 +4,8 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <algorithm>
+
 #include "bridge/graphs/run.h"
 
 namespace opbridge {
@@ -22,11 +24,21 @@ PyObject* item(PyObject* dict, const py::object& key) {
   return dict != nullptr && PyDict_Check(dict) ? PyDict_GetItem(dict, key.ptr()) : nullptr;
 }
 
+bool is_unchanged(const WatchedTable& watched) {
+  const auto& [table, size, items] = watched;
+  return (size < 0 || PyDict_GET_SIZE(table.ptr()) == size) &&
+         std::ranges::all_of(items, [&](const auto& wanted) {
+           return PyDict_GetItem(std::get<0>(watched).ptr(), wanted.first.ptr()) ==
+                  wanted.second.ptr();
+         });
+}
+
 /// Finds the weights anew in every call, from the module down. Nothing is cached that an
 /// assignment, a load or a copy of the module could make stale.
 class FastCall {
  public:
-  explicit FastCall(std::shared_ptr<GraphHandle> graph) : graph_(std::move(graph)), owners_(1) {
+  FastCall(std::shared_ptr<GraphHandle> graph, std::vector<WatchedTable> watched)
+      : graph_(std::move(graph)), watched_(std::move(watched)), owners_(1) {
     const Program::Interface& interface = graph_->program().interface();
     for (const Program::Argument& input : interface.inputs())
       inputs_.push_back(interned(input.name));
@@ -49,7 +61,8 @@ class FastCall {
   PyObject* operator()(PyObject* module, PyObject* positional, PyObject* keywords) const {
     const std::size_t count = graph_->program().interface().arguments.size();
     Objects objects(count);
-    if (at::impl::torch_function_mode_enabled() || !find_inputs(positional, keywords, objects)) {
+    if (at::impl::torch_function_mode_enabled() || !find_inputs(positional, keywords, objects) ||
+        !std::ranges::all_of(watched_, is_unchanged)) {
       Py_RETURN_NOTIMPLEMENTED;
     }
     find_weights(module, objects);
@@ -118,6 +131,7 @@ class FastCall {
   }
 
   std::shared_ptr<GraphHandle> graph_;
+  std::vector<WatchedTable> watched_;
   std::vector<py::object> inputs_;
   std::vector<Owner> owners_;
   py::object modules_ = interned("_modules");
@@ -136,11 +150,11 @@ PyObject* call(PyObject* capsule, PyObject* const* values, Py_ssize_t count) {
 
 }  // namespace
 
-py::object fast_call(const std::shared_ptr<GraphHandle>& graph) {
+py::object fast_call(const std::shared_ptr<GraphHandle>& graph, std::vector<WatchedTable> watched) {
   static PyMethodDef definition{"fast_call",
                                 reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)),
                                 METH_FASTCALL, nullptr};
-  const py::capsule state(new FastCall(graph),
+  const py::capsule state(new FastCall(graph, std::move(watched)),
                           [](void* self) { delete static_cast<FastCall*>(self); });
   return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, state.ptr()));
 }

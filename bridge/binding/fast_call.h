@@ -2,14 +2,24 @@
 #pragma once
 
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <memory>
+#include <tuple>
+#include <utility>
+#include <vector>
 
 #include "bridge/graphs/handle.h"
 
 namespace opbridge {
 
-/// A plain C function, since pybind11's dispatch would take longer than a small graph.
-[[nodiscard]] pybind11::object fast_call(const std::shared_ptr<GraphHandle>& graph);
+/// A dictionary, its size or -1 for any, and the very objects that it must hold at some keys.
+using WatchedTable = std::tuple<pybind11::dict, Py_ssize_t,
+                                std::vector<std::pair<pybind11::object, pybind11::object>>>;
+
+/// A plain C function, since pybind11's dispatch would take longer than a small graph. It gives
+/// NotImplemented once a watched table has changed.
+[[nodiscard]] pybind11::object fast_call(const std::shared_ptr<GraphHandle>& graph,
+                                         std::vector<WatchedTable> watched);
 
 }  // namespace opbridge

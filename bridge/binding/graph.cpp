@@ -3,12 +3,14 @@
 #include <pybind11/functional.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <unistd.h>
 
 #include "bridge/binding/fast_call.h"
 #include "bridge/graphs/compile.h"
 #include "bridge/graphs/handle.h"
 #include "bridge/graphs/probes.h"
 #include "bridge/graphs/run.h"
+#include "bridge/host/torch_host.h"
 
 namespace opbridge {
 namespace {
@@ -22,6 +24,13 @@ void raise(const Error& error) {
   const auto message = py::reinterpret_steal<py::object>(
       PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));
   if (message) PyErr_SetObject(PyExc_RuntimeError, message.ptr());
+}
+
+/// Python handles signals only on its main thread.
+void run_signal_handlers() {
+  if (gettid() != getpid() || PyGILState_GetThisThreadState() == nullptr) return;
+  const py::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
 std::vector<std::string> names_of(std::span<const Program::Argument> arguments) {
@@ -82,6 +91,7 @@ void define(py::module_ module) {
       Unlocked());
   module.def("compile_graph", compile_graph,
              py::call_guard<torch::PyWarningHandler, py::gil_scoped_release>());
+  set_interrupt_check(run_signal_handlers);
   module.def("table_ops", table_ops);
   module.def("list_cuda_kernels", list_cuda_kernels);
   module.def("cuda_image_size", cuda_image_size, Unlocked());

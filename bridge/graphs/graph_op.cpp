@@ -8,6 +8,8 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 
 #include "bridge/graphs/handle.h"
 #include "bridge/graphs/run.h"
@@ -46,9 +48,17 @@ struct SymbolicArithmetic {
         return left.min(right);
       case kMax:
         return left.max(right);
+      case kScale:
+        return scale(left, std::bit_cast<double>(right.expect_int()));
       default:
         return floor_divide(left, right);
     }
+  }
+
+  static c10::SymInt scale(const c10::SymInt& size, double factor) {
+    const c10::SymFloat real = c10::SymFloat(size) * factor;
+    if (real.is_symbolic()) return c10::SymInt(real.toSymNodeImpl()->floor());
+    return static_cast<std::int64_t>(std::floor(real.expect_float()));
   }
 
   /// SymInt's division rounds down if it is symbolic, but towards zero if it is not.
@@ -77,6 +87,22 @@ at::Tensor fake_output(const Program::Output& output, at::TensorList inputs) {
   return at::detail::empty_strided_symint_meta(shape, strides, to_torch(output.dtype));
 }
 
+/// Tracers keep every length of 0 or 1 as a plain number.
+const std::vector<Program::Output>& outputs_for(const Program::Interface& interface,
+                                                at::TensorList arguments) {
+  const auto takes = [](const Program::Argument& wanted, const at::Tensor& given) {
+    return std::ranges::equal(
+        wanted.shape, given.sym_sizes(), [](std::int64_t extent, const c10::SymInt& size) {
+          const std::optional<std::int64_t> known = size.maybe_as_int();
+          return extent == Program::kAnySize ? known.value_or(2) >= 2 : known == extent;
+        });
+  };
+  for (const Program::Alternative& other : interface.alternatives) {
+    if (std::ranges::equal(other.arguments, arguments, takes)) return other.outputs;
+  }
+  return interface.outputs;
+}
+
 /// A tracer takes the outputs to be on the arguments' device, and a meta kernel cannot correct it.
 void check_devices_can_be_traced(const Program::Interface& interface) {
   if (interface.device.device_type == kDLCPU) return;
@@ -102,7 +128,7 @@ Tensors run_meta(const std::string& digest, at::TensorList arguments) {
     check_traced_argument(interface, at, arguments[at]);
   }
   Tensors outputs;
-  for (const Program::Output& output : interface.outputs)
+  for (const Program::Output& output : outputs_for(interface, arguments))
     outputs.push_back(fake_output(output, arguments));
   return outputs;
 }

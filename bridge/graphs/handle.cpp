@@ -1,7 +1,8 @@
 #include "bridge/graphs/handle.h"
 
+#include <c10/core/InferenceMode.h>
+
 #include <map>
-#include <mutex>
 #include <utility>
 
 #include "bridge/backends/torch_framework.h"
@@ -12,6 +13,7 @@
 #include "graph/executor/compiled_program.h"
 #include "graph/executor/describe.h"
 #include "graph/executor/tvm_program.h"
+#include "kernels/base/brief_lock.h"
 #include "kernels/base/digest.h"
 #include "kernels/base/text.h"
 
@@ -31,7 +33,6 @@ const ProgramReaders& readers() {
 }
 
 struct Table {
-  std::mutex mutex;
   std::multimap<std::string, std::weak_ptr<GraphHandle>> loaded;
   std::map<std::string, std::shared_ptr<GraphHandle>> pinned;
 };
@@ -49,12 +50,19 @@ LoadedGraph with_weights(const Factory& factory, std::string digest = {}) {
   if (interface.device.device_type == kDLCUDA && !start_cuda()) {
     refuse(interface.name, ": it was built for CUDA, but PyTorch sees no GPU.");
   }
+  const c10::InferenceMode ordinary_tensors(false);  // A later call may write them.
   LoadedGraph graph{GraphHandle::create(factory.program, std::move(digest)), {}};
   for (std::size_t at = 0; at < factory.weights.size(); ++at) {
     graph.weights.push_back(read_weight(factory.weights[at], interface.weights()[at])
                                 .to(to_torch(interface.device_of(interface.weights()[at]))));
   }
   return graph;
+}
+
+BundleWriter whole_bundle_of(const Program& program) {
+  BundleWriter bundle = bundle_of(program);
+  program.write_spare_code(bundle);
+  return bundle;
 }
 
 /// The writer borrows from the result.
@@ -79,7 +87,7 @@ GraphHandle::GraphHandle(std::shared_ptr<const Program> program, std::string dig
     : program_(std::move(program)), digest_(std::move(digest)) {}
 
 GraphHandle::~GraphHandle() {
-  const std::scoped_lock lock(table().mutex);
+  const auto lock = lock_briefly(&table());
   auto [at, end] = table().loaded.equal_range(digest_);
   while (at != end) at = at->second.expired() ? table().loaded.erase(at) : std::next(at);
 }
@@ -107,13 +115,13 @@ std::shared_ptr<GraphHandle> GraphHandle::with_cuda_graphs() const {
 }
 
 std::shared_ptr<GraphHandle> GraphHandle::publish(std::shared_ptr<GraphHandle> handle) {
-  const std::scoped_lock lock(table().mutex);
+  const auto lock = lock_briefly(&table());
   table().loaded.emplace(handle->digest_, handle);
   return handle;
 }
 
 std::shared_ptr<GraphHandle> GraphHandle::find(const std::string& digest) {
-  const std::scoped_lock lock(table().mutex);
+  const auto lock = lock_briefly(&table());
   for (auto [at, end] = table().loaded.equal_range(digest); at != end; ++at) {
     if (std::shared_ptr<GraphHandle> handle = at->second.lock()) return handle;
   }
@@ -124,11 +132,11 @@ std::shared_ptr<GraphHandle> GraphHandle::find(const std::string& digest) {
 
 void GraphHandle::pin(const std::string& digest) {
   const std::shared_ptr<GraphHandle> handle = find(digest);
-  const std::scoped_lock lock(table().mutex);
+  const auto lock = lock_briefly(&table());
   table().pinned.try_emplace(digest, handle);
 }
 
-std::string GraphHandle::to_bytes() const { return bundle_of(*program_).bytes(); }
+std::string GraphHandle::to_bytes() const { return whole_bundle_of(*program_).bytes(); }
 
 std::shared_ptr<GraphHandle> GraphHandle::from_bytes(std::string_view bytes,
                                                      const std::string& name) {
@@ -136,7 +144,7 @@ std::shared_ptr<GraphHandle> GraphHandle::from_bytes(std::string_view bytes,
 }
 
 void GraphHandle::save(const std::filesystem::path& path, at::TensorList weights) const {
-  BundleWriter bundle = bundle_of(*program_);
+  BundleWriter bundle = whole_bundle_of(*program_);
   const std::vector<at::Tensor> borrowed =
       add_weights(*program_, weights, bundle.section(kWeightsSection));
   bundle.save(path);

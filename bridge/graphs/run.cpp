@@ -1,6 +1,7 @@
 #include "bridge/graphs/run.h"
 
-#include <ATen/ops/empty_strided.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/MemoryOverlap.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
@@ -14,6 +15,7 @@
 #include <optional>
 #include <utility>
 
+#include "bridge/backends/tensors.h"
 #include "bridge/host/convert.h"
 #include "bridge/host/torch_host.h"
 #include "kernels/base/error.h"
@@ -74,6 +76,17 @@ DLTensor describe(const at::Tensor& tensor, DType dtype) {
   };
 }
 
+/// FSDP and offloading shrink a storage under its tensors.
+bool has_its_data(const at::Tensor& tensor) {
+  if (tensor.numel() == 0) return true;
+  const std::size_t needed =
+      tensor.is_contiguous()
+          ? static_cast<std::size_t>(tensor.storage_offset() + tensor.numel()) * tensor.itemsize()
+          : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                             tensor.storage_offset());
+  return tensor.storage().data() != nullptr && tensor.storage().nbytes() >= needed;
+}
+
 bool has_layout(const at::Tensor& tensor, const Plan::Value& value) {
   if (value.strides.empty()) return tensor.is_contiguous();
   for (std::size_t axis = 0; axis < value.shape.size(); ++axis) {
@@ -83,12 +96,22 @@ bool has_layout(const at::Tensor& tensor, const Plan::Value& value) {
   return true;
 }
 
-at::Tensor copy_with_layout(const at::Tensor& tensor, const Plan::Value& value) {
+bool have_same_bits(const at::Tensor& a, const at::Tensor& b) {
+  const auto bytes = [](const at::Tensor& x) { return x.contiguous().view(-1).view(at::kByte); };
+  return bytes(a).equal(bytes(b));
+}
+
+/// If the argument was expanded when it was traced, only one that repeats itself fits that layout.
+at::Tensor copy_with_layout(const Program::Interface& interface, std::size_t position,
+                            const at::Tensor& tensor, const Plan::Value& value) {
   const c10::AutoGradMode no_grad(false);
-  return at::empty_strided(value.shape,
-                           value.strides.empty() ? compact_strides(value.shape) : value.strides,
-                           tensor.options())
-      .copy_(tensor);
+  at::Tensor copy = copy_with_strides(
+      tensor, value.strides.empty() ? compact_strides(value.shape) : value.strides);
+  if (at::has_internal_overlap(copy) == at::MemOverlap::No || have_same_bits(copy, tensor))
+    return copy;
+  refuse(label(interface, position),
+         " had elements that shared memory when it was traced, and they now differ. Compile the "
+         "graph again.");
 }
 
 void check_one_gpu(const Program::Interface& interface, std::span<const DLTensor> arguments) {
@@ -122,7 +145,8 @@ GraphOutputs run(const Program& program, GraphArguments arguments, StepObserver*
     const Plan::Value& value = plan[plan.arguments[at]];
     data[at] = has_layout(*arguments[at], value)
                    ? described[at].data
-                   : copies.emplace_front(copy_with_layout(*arguments[at], value)).const_data_ptr();
+                   : copies.emplace_front(copy_with_layout(interface, at, *arguments[at], value))
+                         .const_data_ptr();
   }
   c10::SmallVector<Buffer, 4> buffers;
   buffers.resize(plan.outputs.size());
@@ -270,7 +294,7 @@ void check_argument(const Program::Interface& interface, std::size_t position,
   }
   if (!within(tensor.key_set(),
               kPlainKeys.add(DispatchKey::Python).add(DispatchKey::PythonTLSSnapshot)) ||
-      (tensor.storage().data() == nullptr && tensor.numel() != 0)) {
+      !has_its_data(tensor)) {
     refuse(label(interface, position),
            " is not a dense tensor with data of its own. Convert it to one.");
   }

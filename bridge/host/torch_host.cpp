@@ -5,6 +5,8 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
 
+#include <atomic>
+
 #include "bridge/host/convert.h"
 
 #if AT_PARALLEL_OPENMP && !defined(_OPENMP)
@@ -13,6 +15,8 @@
 
 namespace opbridge {
 namespace {
+
+std::atomic<void (*)()> interrupt_check = nullptr;
 
 /// Reaches CUDA only through PyTorch's registries, so the plugin loads where there is no driver.
 class TorchHost final : public Host {
@@ -39,6 +43,10 @@ class TorchHost final : public Host {
                      [=](std::int64_t begin, std::int64_t end) { body(closure, begin, end); });
   }
 
+  void check_interrupt() const override {
+    if (const auto check = interrupt_check.load()) check();
+  }
+
   [[nodiscard]] void* current_stream(DLDevice device) const override {
     return cuda().getStream(to_torch(device)).native_handle();
   }
@@ -56,6 +64,8 @@ class TorchHost final : public Host {
 };
 
 }  // namespace
+
+void set_interrupt_check(void (*check)()) { interrupt_check = check; }
 
 const Host& torch_host() {
   static const auto* const host = new TorchHost;  // Never destroyed: threads may outlive main.

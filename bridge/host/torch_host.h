@@ -8,4 +8,7 @@ namespace opbridge {
 
 [[nodiscard]] OPBRIDGE_CORE_API const Host& torch_host();
 
+/// What the host's `check_interrupt` calls. Only the program that owns the signals can supply it.
+OPBRIDGE_CORE_API void set_interrupt_check(void (*check)());
+
 }  // namespace opbridge

@@ -1,7 +1,8 @@
 #include "graph/executor/compiled_plan.h"
 
+#include <algorithm>
+
 #include "graph/passes/plan_memory.h"
-#include "kernels/base/text.h"
 
 namespace opbridge {
 namespace {
@@ -53,7 +54,9 @@ class Builder {
         given.dtype, evaluate(given.shape, extents_), evaluate(given.strides, extents_),
         *storages_[given.base],
         static_cast<std::size_t>(given.offset.evaluate(extents_)) * size_of(given.dtype)};
-    if (made.strides == compact_strides(made.shape)) made.strides.clear();
+    const bool is_empty = std::ranges::find(made.shape, 0) != made.shape.end();
+    if (is_empty) made.offset = 0;
+    if (is_empty || made.strides == compact_strides(made.shape)) made.strides.clear();
     return values_[id].emplace(plan_.add(std::move(made)));
   }
 
@@ -98,25 +101,6 @@ class Builder {
 };
 
 }  // namespace
-
-void check_extents(const Graph& graph, const Extents& extents) {
-  for (std::size_t at = 0; at < graph.input_count; ++at) {
-    const Graph::Argument& input = graph.arguments[at];
-    const std::vector<std::int64_t> wanted = evaluate(graph.values[input.value].shape, extents);
-    if (wanted == extents[at]) continue;
-    refuse(graph.name, ": input ", in_quotes(input.name), " has shape [", join(extents[at]),
-           "], but with these inputs it must be [", join(wanted),
-           "]. Compile the graph again with other dynamic_shapes.");
-  }
-  for (const Graph::Check& check : graph.checks) {
-    if (check.holds.evaluate(extents) != 0) continue;
-    std::vector<std::string> shapes;
-    for (const std::vector<std::int64_t>& shape : extents)
-      shapes.push_back("[" + join(shape) + "]");
-    refuse(graph.name, ": it was traced for ", check.text, ", but the inputs have shapes ",
-           join(shapes), ". Compile it again for such inputs.");
-  }
-}
 
 Plan plan_compiled_graph(const Graph& graph, const KernelSet& kernels, const Extents& extents,
                          const Framework& framework) {

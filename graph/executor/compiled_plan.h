@@ -7,9 +7,6 @@
 
 namespace opbridge {
 
-/// Throws Error, naming the input or the assumption, unless the graph was traced for such shapes.
-void check_extents(const Graph& graph, const Extents& extents);
-
 /// The plan borrows nothing from the arguments.
 [[nodiscard]] Plan plan_compiled_graph(const Graph& graph, const KernelSet& kernels,
                                        const Extents& extents, const Framework& framework);

@@ -1,14 +1,15 @@
 #include "graph/executor/compiled_program.h"
 
 #include <algorithm>
-#include <atomic>
 #include <utility>
 
 #include "graph/executor/compiled_plan.h"
+#include "graph/executor/extents.h"
 #include "graph/ir/edit.h"
 #include "graph/ir/print.h"
 #include "graph/ir/read.h"
 #include "graph/passes/plan_memory.h"
+#include "kernels/base/brief_lock.h"
 #include "kernels/base/digest.h"
 #include "kernels/base/text.h"
 
@@ -18,23 +19,16 @@ namespace {
 constexpr std::string_view kJsonSection = "compiled/graph";
 constexpr std::string_view kConstantsSection = "compiled/constants";
 constexpr std::string_view kOpsSection = "compiled/ops";
+/// Followed by the alternative's number. Holds a bundle with only its code.
+constexpr std::string_view kAlternativeSection = "compiled/alternative/";
 constexpr std::size_t kMostPlans = 64;
 /// A bundle with fewer bytes of constants is not worth keeping open.
 constexpr std::size_t kMostHeldBytes = std::size_t{1} << 20;
 
-/// Graphs seldom run inside each other, so they can all work in the same memory.
-std::shared_ptr<ArenaPool> shared_arenas() {
-  static std::mutex mutex;
-  static std::weak_ptr<ArenaPool> known;
-  const std::scoped_lock lock(mutex);
-  std::shared_ptr<ArenaPool> pool = known.lock();
-  if (!pool) known = pool = std::make_shared<ArenaPool>();
-  return pool;
-}
-
-CompiledProgram::Imported read_imported(const Bundle& bundle, const Host& host) {
-  CompiledProgram::Imported imported{bundle.section(kJsonSection).read_all()};
-  BinaryReader reader(bundle.section(kConstantsSection));
+CompiledProgram::Imported read_imported(std::string json, const Source& constants,
+                                        const Host& host) {
+  CompiledProgram::Imported imported{std::move(json)};
+  BinaryReader reader(constants);
   for (std::size_t left = reader.count(sizeof(std::uint64_t), "the constants"); left != 0; --left) {
     const Source data = reader.skip_string("a constant");
     const std::shared_ptr<void> memory = allocate_constant(host, data.size());
@@ -58,29 +52,45 @@ Graph parse(const CompiledProgram::Imported& imported, const std::string& source
   return read_graph(imported.json, imported.constants, imported.constant_bytes, source);
 }
 
-/// Binds the graph to the current GPU, with copies of its constants there.
-void move_to_gpu(Graph& graph, const Framework& framework) {
-  if (!framework.start_gpus())
-    refuse(graph.name, ": it was built for CUDA, but PyTorch sees no GPU.");
-  const Host& host = framework.host();
-  graph.device.device_id = host.current_gpu();
-  const KernelCall call(host, graph.device);
-  for (Value& value : graph.values) {
-    if (!value.constant) continue;
-    const std::size_t bytes = spanned_bytes(value, {});
-    const auto copy = std::make_shared<const Buffer>(host.allocate(bytes, graph.device));
-    copy_bytes(call, copy->data, graph.device, value.constant->data, kCpu, bytes);
-    value.constant = {copy->data, copy};
-  }
+/// A graph whose constants have no data.
+Graph parse_without_data(std::string_view json, const std::vector<std::size_t>& constant_bytes,
+                         const std::string& source) {
+  return read_graph(json, std::vector<Constant>(constant_bytes.size()), constant_bytes, source);
 }
 
-/// Folding has queued its work on this stream, and runs may come on any.
-void wait_for_constants(const Graph& graph, const Host& host) {
-  if (std::ranges::none_of(graph.values,
-                           [](const Value& value) { return value.constant.has_value(); }))
-    return;
-  const CudaStream stream(graph.device.device_id, host.current_stream(graph.device));
-  cuda_driver().wait_for_stream(stream.handle());
+/// All that is needed to tell which shapes the graph takes.
+Graph sizes_of(const Graph& graph) {
+  Graph sizes{.name = graph.name,
+              .checks_small_sizes = graph.checks_small_sizes,
+              .values = graph.values,
+              .arguments = graph.arguments,
+              .input_count = graph.input_count,
+              .checks = graph.checks};
+  for (Value& value : sizes.values) value.constant.reset();
+  return sizes;
+}
+
+std::vector<Program::Argument> describe_arguments(const Graph& graph) {
+  std::vector<Program::Argument> arguments;
+  for (const Graph::Argument& given : graph.arguments) {
+    const Value& value = graph.values[given.value];
+    arguments.push_back({given.name, value.dtype, {}, given.on_cpu});
+    for (const Size& extent : value.shape) {
+      arguments.back().shape.push_back(extent.constant().value_or(Program::kAnySize));
+    }
+  }
+  return arguments;
+}
+
+/// The passes make an output that is not dense contiguous.
+std::vector<Program::Output> describe_outputs(const Graph& graph) {
+  std::vector<Program::Output> outputs;
+  for (const ValueId id : graph.outputs) {
+    const Value& value = graph.values[id];
+    outputs.push_back({value.dtype, {}, dense_order(value).value_or(std::vector<std::int64_t>())});
+    for (const Size& extent : value.shape) outputs.back().shape.push_back(extent.expression());
+  }
+  return outputs;
 }
 
 bool has_extents(const Extents& extents, std::span<const DLTensor> arguments) {
@@ -99,7 +109,9 @@ CompiledProgram::CompiledProgram(Imported imported, const Framework& framework,
 }
 
 CompiledProgram::CompiledProgram(const Bundle& bundle, const Framework& framework)
-    : framework_(framework), imported_(read_imported(bundle, framework.host())) {
+    : framework_(framework),
+      imported_(read_imported(bundle.section(kJsonSection).read_all(),
+                              bundle.section(kConstantsSection), framework.host())) {
   Graph graph = parse(imported_, bundle.name());
   graph.name = bundle.name();
   // The passes then free each weight as they pack it, and a model is in memory only once.
@@ -112,12 +124,20 @@ CompiledProgram::CompiledProgram(const Bundle& bundle, const Framework& framewor
   compile(std::move(graph), &bundle, {});
 }
 
+// The idle arenas may be as large as they are only for this graph's sake.
+CompiledProgram::~CompiledProgram() { arenas_->clear(); }
+
 Graph CompiledProgram::outline(const Bundle& bundle) {
   BinaryReader reader(bundle.section(kConstantsSection));
   std::vector<std::size_t> bytes(reader.count(sizeof(std::uint64_t), "the constants"));
   for (std::size_t& size : bytes) size = reader.skip_string("a constant").size();
-  return read_graph(bundle.section(kJsonSection).read_all(), std::vector<Constant>(bytes.size()),
-                    bytes, bundle.name());
+  return parse_without_data(bundle.section(kJsonSection).read_all(), bytes, bundle.name());
+}
+
+// Graphs seldom run inside each other, so they can all work in the same memory.
+std::shared_ptr<ArenaPool> CompiledProgram::shared_arenas() {
+  static const auto* const pool = new std::shared_ptr(std::make_shared<ArenaPool>());
+  return *pool;
 }
 
 // Each module gets a namespace of its own, named after its content. So opening a bundle never
@@ -141,75 +161,117 @@ void CompiledProgram::load_ops(const Bundle& bundle) {
 }
 
 void CompiledProgram::compile(Graph graph, const Bundle* bundle, const PassWatcher& watch) {
-  for (Node& node : graph.nodes) {
-    std::string& op = std::get<Call>(node.work).op;
-    if (!op.starts_with("aten::")) op = ops_.try_emplace(op, op).first->second;
+  if (graph.device.device_type != kDLCPU) {
+    if (!framework_.start_gpus())
+      refuse(graph.name, ": it was built for CUDA, but PyTorch sees no GPU.");
+    graph.device.device_id = framework_.host().current_gpu();
   }
-  const bool on_gpu = graph.device.device_type != kDLCPU;
-  if (on_gpu) move_to_gpu(graph, framework_);
-  graph_ = simplify(std::move(graph), framework_, watch);
-  Graph fused = fuse_kernels(graph_, watch);
-  std::optional<KernelSet> kernels;
-  if (on_gpu) {
-    kernels = KernelSet::for_gpu(fused, bundle);
-    wait_for_constants(graph_, framework_.host());
-  } else {
-    if (bundle != nullptr) kernels = KernelSet::read(fused, *bundle);
-    if (!kernels) kernels = KernelSet::build(fused, framework_.kit_include());
+  interface_.name = graph.name;
+  interface_.device = graph.device;
+  interface_.arguments = describe_arguments(graph);
+  interface_.input_count = graph.input_count;
+  interface_.convention = graph.convention;
+  list_ops(graph);
+  for (std::string& json : std::exchange(graph.alternatives, {})) {
+    add_alternative(std::move(json), bundle);
   }
-  if (kernels) {
-    graph_ = std::move(fused);
-    kernels_ = std::move(*kernels);
-  } else if (static std::atomic_flag said; !said.test_and_set()) {
-    framework_.warn(concat(
-        graph_.name,
-        bundle == nullptr ? ": there" : ": it holds no code for this processor, and there",
-        on_gpu ? " is no NVRTC, so graphs will run unfused. Put libnvrtc on the library path."
-               : " is no C++ compiler, so graphs will run unfused. Install one, or set CXX to its "
-                 "path."));
+  sizes_ = sizes_of(graph);
+  main_ = prepare(localize(std::move(graph)), framework_, bundle, watch);
+  interface_.outputs = describe_outputs(main_->graph);
+
+  Extents extents;
+  for (const Argument& input : interface_.inputs()) {
+    if (std::ranges::find(input.shape, kAnySize) != input.shape.end()) return;
+    extents.push_back(input.shape);
   }
-  arenas_ = shared_arenas();
-  describe();
+  only_executor_ = recent_.emplace_front(plan(std::move(extents))).executor;
+  sizes_ = {};
 }
 
-void CompiledProgram::describe() {
-  interface_.name = graph_.name;
-  interface_.device = graph_.device;
-  interface_.input_count = graph_.input_count;
-  interface_.convention = graph_.convention;
-  Extents extents;
-  bool can_vary = false;
-  for (const Graph::Argument& given : graph_.arguments) {
-    const Value& value = graph_.values[given.value];
-    Argument& argument =
-        interface_.arguments.emplace_back(Argument{given.name, value.dtype, {}, given.on_cpu});
-    for (const Size& extent : value.shape) {
-      argument.shape.push_back(extent.constant().value_or(kAnySize));
-      can_vary |= !extent.constant();
-    }
-    if (extents.size() < graph_.input_count) extents.push_back(argument.shape);
+void CompiledProgram::list_ops(const Graph& graph) {
+  for (const Node& node : graph.nodes) {
+    const std::string& op = std::get<Call>(node.work).op;
+    if (!op.starts_with("aten::")) ops_.try_emplace(op, op);
   }
-  for (const ValueId id : graph_.outputs) {
-    const Value& value = graph_.values[id];
-    Output& output =
-        interface_.outputs.emplace_back(Output{value.dtype, {}, dense_order(value).value()});
-    for (const Size& extent : value.shape) output.shape.push_back(extent.expression());
+}
+
+Graph CompiledProgram::localize(Graph graph) const {
+  graph.name = interface_.name;
+  graph.device = interface_.device;
+  for (Node& node : graph.nodes) {
+    std::string& op = std::get<Call>(node.work).op;
+    if (!op.starts_with("aten::")) op = ops_.at(op);
   }
-  if (!can_vary) only_executor_ = recent_.emplace_front(plan(std::move(extents))).executor;
+  return graph;
+}
+
+void CompiledProgram::add_alternative(std::string json, const Bundle* bundle) {
+  Graph graph = parse_without_data(json, imported_.constant_bytes, interface_.name);
+  graph.name = interface_.name;
+  const std::vector<Argument> arguments = describe_arguments(graph);
+  const auto is_alike = [](const Argument& a, const Argument& b) {
+    const auto agree = [](std::int64_t own, std::int64_t main) {
+      return own == main || main == kAnySize;
+    };
+    return a.dtype == b.dtype && a.on_cpu == b.on_cpu &&
+           std::ranges::equal(a.shape, b.shape, agree);
+  };
+  if (graph.input_count != interface_.input_count ||
+      !std::ranges::equal(arguments, interface_.arguments, is_alike)) {
+    refuse(graph.name, ": one of its alternatives takes other arguments, so it is damaged.");
+  }
+  list_ops(graph);
+  interface_.alternatives.push_back({arguments, describe_outputs(graph)});
+  const std::string section = concat(kAlternativeSection, alternatives_.size());
+  const bool has_code = bundle != nullptr && bundle->sections().contains(section);
+  alternatives_.push_back(
+      {std::move(json), sizes_of(graph), has_code ? bundle->section(section).read_all() : ""});
+}
+
+std::shared_ptr<const PreparedGraph> CompiledProgram::prepared(const Alternative& alternative,
+                                                               bool keep) const {
+  if (const auto lock = lock_briefly(this); alternative.prepared) return alternative.prepared;
+  Graph graph = parse(
+      stored_constants_
+          ? read_imported(alternative.json, Source(read_again(*stored_constants_), interface_.name),
+                          framework_.host())
+          : Imported{alternative.json, imported_.constants, imported_.constant_bytes},
+      interface_.name);
+  std::optional<Bundle> code;
+  if (!alternative.code.empty()) code.emplace(Source(alternative.code, interface_.name));
+  auto made = prepare(localize(std::move(graph)), framework_, code ? &*code : nullptr, {});
+  const auto lock = lock_briefly(this);
+  if (keep && !alternative.prepared) alternative.prepared = made;
+  return made;
+}
+
+std::shared_ptr<const PreparedGraph> CompiledProgram::graph_for(const Extents& extents) const {
+  const std::optional<std::string> misfit = find_misfit(sizes_, extents);
+  if (!misfit) {
+    check_views(sizes_, extents);
+    return main_;
+  }
+  for (const Alternative& alternative : alternatives_) {
+    if (find_misfit(alternative.sizes, extents)) continue;
+    check_views(alternative.sizes, extents);
+    return prepared(alternative, /*keep=*/true);
+  }
+  refuse(interface_.name, ": ", *misfit);
 }
 
 CompiledProgram::Planned CompiledProgram::plan(Extents extents) const {
-  check_extents(graph_, extents);
-  auto executor = std::make_shared<const Executor>(
-      plan_compiled_graph(graph_, kernels_, extents, framework_), framework_.host(), arenas_);
-  return {std::move(extents), std::move(executor)};
+  std::shared_ptr<const PreparedGraph> chosen = graph_for(extents);
+  Plan plan = plan_compiled_graph(chosen->graph, chosen->kernels, extents, framework_);
+  plan.owners.push_back(chosen);
+  return {std::move(extents), std::move(chosen),
+          std::make_shared<const Executor>(std::move(plan), framework_.host(), arenas_)};
 }
 
 std::shared_ptr<const Executor> CompiledProgram::executor_for(
     std::span<const DLTensor> arguments) const {
   if (only_executor_) return only_executor_;
   {
-    const std::scoped_lock lock(mutex_);
+    const auto lock = lock_briefly(this);
     for (auto at = recent_.begin(); at != recent_.end(); ++at) {
       if (!has_extents(at->extents, arguments)) continue;
       recent_.splice(recent_.begin(), recent_, at);
@@ -217,13 +279,26 @@ std::shared_ptr<const Executor> CompiledProgram::executor_for(
     }
   }
   Extents extents;
-  for (const DLTensor& input : arguments.first(graph_.input_count)) {
+  for (const DLTensor& input : arguments.first(interface_.input_count)) {
     extents.emplace_back(input.shape, input.shape + input.ndim);
   }
   Planned planned = plan(std::move(extents));
-  const std::scoped_lock lock(mutex_);
-  if (recent_.size() == kMostPlans) recent_.pop_back();
+  Planned oldest;  // Destroyed once the lock is free.
+  const auto lock = lock_briefly(this);
+  if (recent_.size() == kMostPlans) {
+    oldest = std::move(recent_.back());
+    recent_.pop_back();
+  }
   return recent_.emplace_front(std::move(planned)).executor;
+}
+
+void CompiledProgram::write_spare_code(BundleWriter& writer) const {
+  for (std::size_t at = 0; at < alternatives_.size(); ++at) {
+    const std::shared_ptr<const PreparedGraph> graph = prepared(alternatives_[at], /*keep=*/false);
+    BundleWriter code(kKind);
+    graph->kernels.write(code);
+    writer.section(concat(kAlternativeSection, at)).copy(code.bytes());
+  }
 }
 
 void CompiledProgram::write(BundleWriter& writer) const {
@@ -233,7 +308,7 @@ void CompiledProgram::write(BundleWriter& writer) const {
   } else {
     write_constants(imported_, writer.section(kConstantsSection));
   }
-  kernels_.write(writer);
+  main_->kernels.write(writer);
 
   // The framework keeps every module that it has registered, so the writer may borrow them.
   std::vector<std::pair<Framework::OpSource, std::vector<std::string>>> modules;
@@ -262,21 +337,24 @@ void CompiledProgram::write(BundleWriter& writer) const {
 }
 
 std::string CompiledProgram::explain() const {
+  Planned last{.graph = main_};
+  if (const auto lock = lock_briefly(this); !recent_.empty()) last = recent_.front();
+  const Graph& graph = last.graph->graph;
   std::string steps;
   std::size_t fused = 0;
-  for (const Node& node : graph_.nodes) {
+  for (const Node& node : graph.nodes) {
     std::vector<std::string> types;
-    for (const ValueId id : node.results) types.push_back(type_text(graph_.values[id]));
+    for (const ValueId id : node.results) types.push_back(type_text(graph.values[id]));
     steps += concat("  ", summary(node), " -> ", join(types), "\n");
     fused += std::holds_alternative<Fused>(node.work) ? 1 : 0;
   }
   std::string arena = "an arena that the first run will size";
-  if (const std::scoped_lock lock(mutex_); !recent_.empty()) {
-    const MemoryPlan memory = plan_memory(graph_, recent_.front().extents);
+  if (last.executor) {
+    const MemoryPlan memory = plan_memory(graph, last.extents);
     arena = concat("an arena of ", memory.arena_bytes, " bytes (", memory.peak_bytes,
                    " live at most)", only_executor_ ? "" : " at the last shapes");
   }
-  return concat("compiled graph ", in_quotes(graph_.name), ": ", graph_.nodes.size(), " steps, ",
+  return concat("compiled graph ", in_quotes(graph.name), ": ", graph.nodes.size(), " steps, ",
                 fused, " fused, ", arena, "\n", steps);
 }
 

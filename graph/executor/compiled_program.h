@@ -4,14 +4,11 @@
 #include <list>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
-#include "graph/codegen/kernel_set.h"
+#include "graph/executor/prepared_graph.h"
 #include "graph/executor/program.h"
-#include "graph/format/bundle.h"
-#include "graph/passes/pipeline.h"
 
 namespace opbridge {
 
@@ -31,6 +28,9 @@ class CompiledProgram final : public Program {
   /// `framework` must outlive the program, here and below.
   CompiledProgram(Imported imported, const Framework& framework, const PassWatcher& watch = {});
   CompiledProgram(const Bundle& bundle, const Framework& framework);
+  CompiledProgram(const CompiledProgram&) = delete;
+  CompiledProgram& operator=(const CompiledProgram&) = delete;
+  ~CompiledProgram() override;
 
   /// The graph in a bundle, without its constants' data. No code is loaded.
   [[nodiscard]] static Graph outline(const Bundle& bundle);
@@ -40,17 +40,36 @@ class CompiledProgram final : public Program {
       std::span<const DLTensor> arguments) const override;
   [[nodiscard]] std::string_view kind() const override { return kKind; }
   void write(BundleWriter& writer) const override;
+  void write_spare_code(BundleWriter& writer) const override;
   [[nodiscard]] std::string explain() const override;
 
  private:
   struct Planned {
     Extents extents;
+    std::shared_ptr<const PreparedGraph> graph;
     std::shared_ptr<const Executor> executor;
   };
 
+  /// The model as it was traced with some axes of length 0 or 1. It is prepared when a run first
+  /// needs it, since it packs the constants again.
+  struct Alternative {
+    std::string json;
+    Graph sizes;
+    /// A bundle with its kernels, or nothing.
+    std::string code;
+    mutable std::shared_ptr<const PreparedGraph> prepared;
+  };
+
+  static std::shared_ptr<ArenaPool> shared_arenas();
   void load_ops(const Bundle& bundle);
   void compile(Graph graph, const Bundle* bundle, const PassWatcher& watch);
-  void describe();
+  void list_ops(const Graph& graph);
+  /// With this program's name, device and ops.
+  [[nodiscard]] Graph localize(Graph graph) const;
+  void add_alternative(std::string json, const Bundle* bundle);
+  [[nodiscard]] std::shared_ptr<const PreparedGraph> prepared(const Alternative& alternative,
+                                                              bool keep) const;
+  [[nodiscard]] std::shared_ptr<const PreparedGraph> graph_for(const Extents& extents) const;
   [[nodiscard]] Planned plan(Extents extents) const;
 
   const Framework& framework_;
@@ -59,14 +78,15 @@ class CompiledProgram final : public Program {
   std::optional<StoredSection> stored_constants_;
   /// For each op of the imported graph that is not ATen's, the name that is called for it.
   std::map<std::string, std::string> ops_;
-  Graph graph_;
-  KernelSet kernels_;
+  /// The imported graph without its nodes.
+  Graph sizes_;
+  std::shared_ptr<const PreparedGraph> main_;
+  std::vector<Alternative> alternatives_;
   Interface interface_;
-  std::shared_ptr<ArenaPool> arenas_;
+  std::shared_ptr<ArenaPool> arenas_ = shared_arenas();
 
   /// Set if no input's shape can vary.
   std::shared_ptr<const Executor> only_executor_;
-  mutable std::mutex mutex_;
   /// The last one used comes first.
   mutable std::list<Planned> recent_;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <utility>
 
 #include "graph/executor/thread_tuner.h"
@@ -17,6 +18,9 @@ using Clock = std::chrono::steady_clock;
 using Kind = Plan::Storage::Kind;
 
 constexpr std::uint32_t kNone = UINT32_MAX;
+/// Steps that touch less memory than this between them are over too soon to read the clock for.
+constexpr std::size_t kBytesPerLook = std::size_t{256} << 10;
+constexpr Clock::duration kUninterrupted = std::chrono::milliseconds(10);
 
 template <class Id>
 std::size_t index_of(Id id) {
@@ -42,6 +46,8 @@ struct Executor::Layout {
     int count;
     /// Whether a returned storage is last used here.
     bool releases = false;
+    /// Whether to look for an interrupt afterwards.
+    bool looks_up = false;
   };
 
   explicit Layout(const Plan& plan)
@@ -72,6 +78,10 @@ struct Executor::Layout {
       most_results = std::max(most_results, step.results.size());
     }
     calls.push_back({kernel, first, static_cast<int>(codes.size() - first)});
+    if (touched_bytes >= kBytesPerLook) {
+      calls.back().looks_up = true;
+      touched_bytes = 0;
+    }
   }
 
   void add(const Plan::Argument& argument, bool for_tvm) {
@@ -80,6 +90,7 @@ struct Executor::Layout {
     if (const auto* id = std::get_if<Plan::ValueId>(&argument)) {
       code = kOpbridgeTensor;
       value.integer = slot(*id, for_tvm);
+      touched_bytes += spanned_bytes(plan[*id]);
       if (first_cpu_step == nullptr && plan[plan[*id].storage].on_cpu) {
         first_cpu_step = &plan.steps[calls.size()];
       }
@@ -139,6 +150,8 @@ struct Executor::Layout {
   /// In the order of their release.
   std::vector<Plan::StorageId> returned;
   std::size_t most_results = 0;
+  /// Since the last step that looks for an interrupt.
+  std::size_t touched_bytes = 0;
   const Plan::Step* first_cpu_step = nullptr;
 };
 
@@ -303,8 +316,18 @@ class Executor::Run {
       if (tuning) tuner.record(at, Clock::now() - start);
       if (observer != nullptr) show_results(plan_.steps[at], *observer);
       if (step.releases) release_after(at);
+      if (step.looks_up) check_interrupt();
     }
     if (tuning) tuner.finish_run();
+  }
+
+  /// Asking may mean a wait for Python's lock, so it gets at most a twentieth of the time.
+  void check_interrupt() {
+    const Clock::time_point now = Clock::now();
+    if (!next_check_) next_check_ = now + kUninterrupted;
+    if (now < *next_check_) return;
+    executor_.host_.check_interrupt();
+    next_check_ = now + std::max(kUninterrupted, 20 * (Clock::now() - now));
   }
 
   void run_backend(const Plan::Step& step, const Layout::Call& call) {
@@ -358,6 +381,7 @@ class Executor::Run {
   std::unique_ptr<Arena> arena_;
   std::vector<Buffer> scratch_;
   std::size_t released_ = 0;
+  std::optional<Clock::time_point> next_check_;
 };
 
 Executor::Executor(Plan plan, const Host& host, std::shared_ptr<ArenaPool> arenas)

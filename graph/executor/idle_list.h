@@ -2,8 +2,9 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <utility>
+
+#include "kernels/base/brief_lock.h"
 
 namespace opbridge {
 
@@ -13,20 +14,24 @@ class IdleList {
  public:
   /// Null if none is idle.
   [[nodiscard]] std::unique_ptr<T> take() {
-    const std::scoped_lock lock(mutex_);
+    const auto lock = lock_briefly(this);
     std::unique_ptr<T> item = std::move(first_);
     if (item) first_ = std::move(item->next_idle);
     return item;
   }
 
   void give_back(std::unique_ptr<T> item) noexcept {
-    const std::scoped_lock lock(mutex_);
+    const auto lock = lock_briefly(this);
     item->next_idle = std::move(first_);
     first_ = std::move(item);
   }
 
+  /// Frees those that are idle.
+  void clear() {
+    while (take()) continue;
+  }
+
  private:
-  std::mutex mutex_;
   std::unique_ptr<T> first_;
 };
 

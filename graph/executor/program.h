@@ -39,6 +39,13 @@ class Program {
     bool on_cpu = false;
   };
 
+  /// What takes the place of the interface's arguments and outputs where some inputs have axes of
+  /// length 0 or 1. Here kAnySize stands for 2 or more.
+  struct Alternative {
+    std::vector<Argument> arguments;
+    std::vector<Output> outputs;
+  };
+
   struct Interface {
     /// Starts each error message.
     std::string name;
@@ -49,6 +56,7 @@ class Program {
     std::vector<Output> outputs;
     /// How Python arranges the inputs and outputs, in its own terms. Empty if they are plain lists.
     std::string convention;
+    std::vector<Alternative> alternatives;
 
     [[nodiscard]] DLDevice device_of(const Argument& argument) const {
       return argument.on_cpu ? kCpu : device;
@@ -77,6 +85,9 @@ class Program {
   /// Adds all that the reader needs, apart from the weights' values. Programs that write the same
   /// bytes are taken to be the same program. The writer may borrow from `*this`.
   virtual void write(BundleWriter& writer) const = 0;
+
+  /// Adds code that a reader could do without, and that is no part of the program's identity.
+  virtual void write_spare_code(BundleWriter& /*writer*/) const {}
 
   /// For people: its steps and its memory.
   [[nodiscard]] virtual std::string explain() const = 0;

@@ -27,6 +27,8 @@ void verify(const Source& source, std::uint64_t checksum, const std::string& wha
          " does not match its checksum. The bundle is damaged. Copy or save it again.");
 }
 
+}  // namespace
+
 std::string read_again(const StoredSection& stored) {
   try {
     std::string bytes = stored.source.read_all();
@@ -34,11 +36,9 @@ std::string read_again(const StoredSection& stored) {
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a file that has shrunk has changed too.
   }
   refuse(stored.source.name(),
-         ": the file has been overwritten since this graph was loaded from it, so the graph still "
-         "runs but cannot be saved or pickled. Load it again from a copy of the old file.");
+         ": the file has been overwritten since this graph was loaded from it, and the graph needs "
+         "its constants again. Load it again from a copy of the old file.");
 }
-
-}  // namespace
 
 BinaryWriter& BundleWriter::section(std::string_view name) {
   return std::get<BinaryWriter>(sections_[std::string(name)]);

@@ -30,6 +30,9 @@ struct StoredSection {
   std::uint64_t checksum = 0;
 };
 
+/// Throws Error if the file has changed.
+[[nodiscard]] std::string read_again(const StoredSection& stored);
+
 class BundleWriter {
  public:
   explicit BundleWriter(std::string_view kind) : kind_(kind) {}

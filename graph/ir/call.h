@@ -61,11 +61,13 @@ struct Call {
   std::string op;
   /// Sorted by name. One that is left out has the schema's default.
   std::vector<std::pair<std::string, Attribute>> arguments;
-  /// For each of the node's results, its position among all that the op returns, with lists
-  /// flattened. The written arguments follow those, in the order of the schema.
+  /// For each of the node's results, its position among all that the op returns, or in the list if
+  /// that is all. The written arguments follow those, in the order of the schema.
   std::vector<std::size_t> picks;
   /// False if it draws random numbers, or may have an effect besides its results.
   bool pure = true;
+  /// The graph's. It was traced with this as PyTorch's default dtype.
+  DType default_float = DType::kFloat32;
 
   std::optional<Match> match;
   /// Why no code is generated for it, if there is no match.

@@ -76,6 +76,8 @@ struct Graph {
   std::set<std::string, std::less<>> skipped;
   /// As in Program::Interface.
   std::string convention;
+  /// False for version 1 of the format, where `checks` let through every length of 0 or 1.
+  bool checks_small_sizes = true;
 
   std::vector<Value> values;
   /// Inputs, then weights.
@@ -85,6 +87,8 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<ValueId> outputs;
   std::vector<Check> checks;
+  /// As JSON: graphs with the same arguments and constants, for shapes that this one refuses.
+  std::vector<std::string> alternatives;
 
   /// Adds a value that owns its memory.
   ValueId add(DType dtype, Sizes shape, Sizes strides);

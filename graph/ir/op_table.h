@@ -50,6 +50,9 @@ struct OpDef {
   Gathering gathering = Gathering::kNone;
   /// About how many simple vector instructions it takes.
   int cost = 1;
+  /// The operand that PyTorch's CPU kernel for 16-bit floats reads as a float32, if it is a number
+  /// or has no axes. It rounds all others to 16 bits first.
+  std::string_view unrounded;
 
   [[nodiscard]] bool reduces() const {
     return gathering != Gathering::kNone && gathering != Gathering::kMatmul;

@@ -13,7 +13,7 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr int kVersion = 1;
+constexpr int kVersion = 2;
 constexpr int kMostDepth = 200;
 
 DType read_dtype(const Json& json) {
@@ -32,6 +32,7 @@ Size read_size(const Json& json) {
                                                                  {"max", Size::Op::kMax}};
   if (!json.is_array()) return json.get<std::int64_t>();
   if (json.at(0) == "extent") return Size::extent(json.at(1), json.at(2));
+  if (json.at(0) == "scale") return Size::scaled(read_size(json.at(1)), json.at(2).get<double>());
   const Size::Op op = kOps.at(json.at(0).get<std::string>());
   Size result = read_size(json.at(1));
   for (std::size_t at = 2; at < json.size(); ++at) {
@@ -79,10 +80,11 @@ class Reader {
       : constants_(constants), constant_bytes_(constant_bytes) {}
 
   Graph read(const Json& json) {
-    if (json.at("version") != kVersion) {
-      refuse("it has version ", json["version"].dump(), ", and this opbridge reads version ",
+    if (json.at("version") != 1 && json["version"] != kVersion) {
+      refuse("it has version ", json["version"].dump(), ", and this opbridge reads up to version ",
              kVersion, ". Upgrade opbridge.");
     }
+    graph_.checks_small_sizes = json["version"] != 1;
     graph_.name = json.at("name");
     graph_.default_float = read_dtype(json.at("default_float"));
     if (json.value("device", "cpu") == "cuda") graph_.device = {kDLCUDA, 0};
@@ -100,6 +102,9 @@ class Reader {
     for (const Json& output : json.at("outputs")) graph_.outputs.push_back(use(output));
     for (const Json& check : json.at("checks")) {
       graph_.checks.push_back({read_size(check.at(0)), check.at(1)});
+    }
+    for (const Json& other : json.value("alternatives", Json::array())) {
+      graph_.alternatives.push_back(other.dump());
     }
     return std::move(graph_);
   }
@@ -137,7 +142,7 @@ class Reader {
   void add_node(const Json& json) {
     Node node{.name = json.at("name")};
     for (const Json& operand : json.at("operands")) node.operands.push_back(use(operand));
-    Call call{.op = json.at("op"), .pure = json.at("pure")};
+    Call call{.op = json.at("op"), .pure = json.at("pure"), .default_float = graph_.default_float};
     for (const auto& [name, argument] : json.at("arguments").items()) {
       call.arguments.emplace_back(name, read_attribute(argument, node.operands.size()));
     }

@@ -1,6 +1,7 @@
 #include "graph/ir/size.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <utility>
 
@@ -39,6 +40,12 @@ std::int64_t compute(Op op, std::int64_t left, std::int64_t right) {
       if (right == 0) refuse("a size is divided by an extent of 0.");
       if (right == -1) return compute(Op::kSubtract, 0, left);
       return left / right - (left % right != 0 && (left < 0) != (right < 0) ? 1 : 0);
+    case Op::kScale: {
+      const double real = std::floor(static_cast<double>(left) * std::bit_cast<double>(right));
+      if (std::abs(real) < 0x1p63) return static_cast<std::int64_t>(real);
+      overflows = true;
+      break;
+    }
     default:
       return op == Op::kMin ? std::min(left, right) : std::max(left, right);
   }
@@ -97,7 +104,26 @@ Size Size::apply(Op op, const Size& left, const Size& right) {
     return sum;
   }
   const char* name = op == Op::kMin ? "min(" : op == Op::kMax ? "max(" : "floordiv(";
+  if (op == Op::kScale) {
+    const double factor = std::bit_cast<double>(right.constant_);
+    return Size(Atom{op, left, right, concat("floor(", left, ", ", std::hexfloat, factor, ")")});
+  }
   return Size(Atom{op, left, right, concat(name, left, ", ", right, ")")});
+}
+
+Size Size::scaled(const Size& size, double factor) {
+  return apply(Op::kScale, size, std::bit_cast<std::int64_t>(factor));
+}
+
+Size Size::without_multiples_of(const Size& step) const {
+  if (step.constant_ != 0 || step.terms_.size() != 1) return *this;
+  const Term& divisor = step.terms_.front();
+  Size rest = *this;
+  std::erase_if(rest.terms_, [&](const Term& term) {
+    return divisor.coefficient > 0 && term.coefficient % divisor.coefficient == 0 &&
+           std::ranges::includes(term.factors, divisor.factors, {}, kText, kText);
+  });
+  return rest;
 }
 
 bool operator==(const Size& a, const Size& b) {
@@ -145,10 +171,11 @@ double Size::typical() const {
       const double left = atom->left.typical();
       const double right = atom->right.typical();
       // Axes differ, so that the difference of two extents is not 0.
-      value *= atom->op == Op::kExtent ? 1024 - 16 * right
-               : atom->op == Op::kMin  ? std::min(left, right)
-               : atom->op == Op::kMax  ? std::max(left, right)
-                                       : left / std::max(std::abs(right), 1.0);
+      value *= atom->op == Op::kExtent  ? 1024 - 16 * right
+               : atom->op == Op::kMin   ? std::min(left, right)
+               : atom->op == Op::kMax   ? std::max(left, right)
+               : atom->op == Op::kScale ? left * std::bit_cast<double>(atom->right.constant_)
+                                        : left / std::max(std::abs(right), 1.0);
     }
     sum += value;
   }

@@ -26,6 +26,8 @@ class Size {
   static Size extent(std::int64_t input, std::int64_t axis);
   /// Throws Error on overflow.
   static Size apply(Op op, const Size& left, const Size& right);
+  /// `math.floor(size * factor)`, as Python computes it.
+  static Size scaled(const Size& size, double factor);
 
   friend Size operator+(const Size& a, const Size& b) { return apply(Op::kAdd, a, b); }
   friend Size operator*(const Size& a, const Size& b) { return apply(Op::kMultiply, a, b); }
@@ -35,6 +37,9 @@ class Size {
   [[nodiscard]] std::optional<std::int64_t> constant() const {
     return terms_.empty() ? std::optional(constant_) : std::nullopt;
   }
+
+  /// Without the terms that `step` divides. Unchanged unless `step` is a product of unknowns.
+  [[nodiscard]] Size without_multiples_of(const Size& step) const;
 
   /// Throws Error on overflow, or on a division by zero.
   [[nodiscard]] std::int64_t evaluate(const Extents& extents) const;

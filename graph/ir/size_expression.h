@@ -18,6 +18,9 @@ struct SizeExpression {
     kFloorDivide,
     kMin,
     kMax,
+    /// Multiplies in float64 and rounds down. The right operand is a constant with the factor's
+    /// bits.
+    kScale,
   };
 
   struct Term {

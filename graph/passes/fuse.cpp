@@ -119,16 +119,21 @@ class Fuser {
     return known == fused_.terms.end() ? add(std::move(load)) : known - fused_.terms.begin();
   }
 
-  std::size_t convert(const Node& node, const Group::Member& member, std::size_t operand) {
+  /// Whether PyTorch's kernel for 16-bit floats takes the operand at float32's precision.
+  [[nodiscard]] bool stays_wide(const Node& node, std::size_t operand) const {
     const Match& match = *node.match();
-    std::size_t term = read(node, member, operand);
-    // Arithmetic on 16-bit floats takes a lone number at float32's precision, as PyTorch's does.
-    const bool is_lone = match.operands[operand].as<Attribute::Tensor>() == nullptr ||
-                         graph_.values[value_of(node, operand)].shape.empty();
-    const bool stays_wide = is_lone && is_inexact(match.compute) &&
-                            match.row->typing != Typing::kCompare && !match.row->reduces();
-    if (!stays_wide) term = cast(term, match.compute);
-    return cast(term, register_type(match.compute));
+    if (!is_inexact(match.compute) || match.row->typing == Typing::kCompare) return false;
+    const bool is_number = match.operands[operand].as<Attribute::Tensor>() == nullptr;
+    if (graph_.device.device_type != kDLCPU) return is_number;
+    return (is_number || graph_.values[value_of(node, operand)].shape.empty()) &&
+           !match.row->unrounded.empty() &&
+           formula_parameters(*match.row)[operand] == match.row->unrounded;
+  }
+
+  std::size_t convert(const Node& node, const Group::Member& member, std::size_t operand) {
+    const DType compute = node.match()->compute;
+    const std::size_t term = read(node, member, operand);
+    return cast(stays_wide(node, operand) ? term : cast(term, compute), register_type(compute));
   }
 
   std::size_t dot(const Node& node, const Group::Member& member) {

@@ -38,6 +38,9 @@ class Host {
   virtual void parallel_for(std::int64_t count, std::int64_t grain, RangeBody body,
                             void* closure) const = 0;
 
+  /// Throws if the user has asked this thread to stop. A long run calls it between its steps.
+  virtual void check_interrupt() const {}
+
   /// The three below are never asked about the CPU.
   [[nodiscard]] virtual void* current_stream(DLDevice device) const = 0;
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from opbridge import _native
 from opbridge._convention import Convention
 from opbridge._graph import GraphModule
+from opbridge._layouts import is_dense
 
 
 class CompiledModule(GraphModule):
@@ -36,11 +37,12 @@ class CompiledModule(GraphModule):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = self._flat_inputs(args, kwargs)
+        convention = self._convention
+        arguments = inputs + self._weights() if convention.writes or convention.layouts else inputs
+        convention.check(self._graph_name, arguments, self.training)
         outputs = super().forward(*inputs)
-        if self._convention.writes:
-            inputs += self._weights()
         listed = [outputs] if self._output_count == 1 else outputs
-        return self._convention.finish(self._graph_name, inputs, listed, self._result_spec)
+        return convention.finish(arguments, listed, self._result_spec)
 
 
 class FlatCompiledModule(CompiledModule):
@@ -58,11 +60,13 @@ def _with_strides(weight: Tensor, strides: Sequence[int] | None) -> Tensor:
     """Bundles hold weights contiguously, and a call would copy any that was traced otherwise."""
     if strides is None or list(weight.stride()) == list(strides):
         return weight
-    steps = list(zip(weight.shape, strides, strict=True))
-    memory = weight.new_empty(1 + sum((size - 1) * step for size, step in steps))
-    places = torch.arange(len(memory), device=weight.device).as_strided(weight.shape, strides)
-    memory[places] = weight.detach()
-    return nn.Parameter(memory.as_strided(weight.shape, strides), requires_grad=False)
+    # Along an axis that was expanded, the first element stands for all.
+    distinct = tuple(slice(None) if step else slice(1) for step in strides)
+    with torch.inference_mode(False):
+        laid_out = weight.new_empty_strided(weight.shape, strides)
+        laid_out[distinct].copy_(weight.detach()[distinct])
+        fits = is_dense(laid_out) or torch.equal(laid_out, weight)
+        return nn.Parameter(laid_out, requires_grad=False) if fits else weight
 
 
 def share_state(mirror: nn.Module, model: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """Between a model's own arguments and results, and the flat lists that its graph has."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+
+from opbridge._layouts import Layout, has_layout
+from opbridge._model_watch import training_error
 
 #: An argument's leaves by their paths: None for one that the graph takes, or else the repr of the
 #: constant that it was traced with.
@@ -44,10 +48,10 @@ def has_own_types(spec: Any) -> bool:
     return not is_plain or any(has_own_types(spec.child(at)) for at in range(spec.num_children))
 
 
-def _build(structure: Any, leaves: Iterator[Any]) -> Any:
+def build_result(structure: Any, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
-    items = [_build(item, leaves) for item in structure["items"]]
+    items = [build_result(item, leaves) for item in structure["items"]]
     if "keys" in structure:
         return dict(zip(structure["keys"], items, strict=True))
     return items if structure["list"] else tuple(items)
@@ -68,6 +72,15 @@ class Convention:
     #: The weights that are in no state_dict, and the strides of those that are not contiguous.
     transient: list[str]
     strides: dict[str, Sequence[int]]
+    #: Whether the order of a dict's items matters, and the ``**kwargs`` whose order does.
+    is_ordered: bool = True
+    keywords: Sequence[str] = ()
+    #: The arguments whose layout decides what the model computes, by their positions.
+    layouts: Sequence[tuple[int, Layout]] = ()
+    #: Whether the model would compute something else in eval mode.
+    trains: bool = False
+    #: The writes that the model hides from autograd.
+    untracked: Sequence[int] = ()
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
@@ -88,7 +101,7 @@ class Convention:
             all(leaves == {"": None} for leaves in self.parameters.values())
             and self.positional == len(self.parameters)
             and (self.result is None or (self.result == flat_tuple and count != 1))
-            and not (self.literals or self.writes)
+            and not (self.literals or self.writes or self.layouts or self.trains)
         )
 
     def flatten(self, graph: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -99,6 +112,11 @@ class Convention:
                 f"{graph}: it got {len(args)} inputs by position and {list(kwargs)} by name. It "
                 f"was compiled for {list(self.parameters)}, the first {self.positional} by either."
             )
+        if self.keywords and [name for name in kwargs if name in self.keywords] != self.keywords:
+            raise TypeError(
+                f"{graph}: its result depends on the order of its keywords. Pass them in the order "
+                f"that it was compiled with: {self.keywords}."
+            )
         inputs = []
         for name, wanted in self.parameters.items():
             leaves = _leaves(given[name])
@@ -106,6 +124,11 @@ class Convention:
                 raise TypeError(
                     f"{graph}: input {name!r} has the parts {list(leaves)}, but was compiled with "
                     f"{list(wanted)}. Compile the graph again."
+                )
+            if self.is_ordered and list(leaves) != list(wanted):
+                raise TypeError(
+                    f"{graph}: its result may depend on the order of the items in input {name!r}. "
+                    f"Pass them in the order that it was compiled with: {list(wanted)}."
                 )
             for path, fixed in wanted.items():
                 if fixed is None:
@@ -117,22 +140,35 @@ class Convention:
                     )
         return inputs
 
-    def finish(
-        self, graph: str, arguments: Sequence[Any], outputs: Sequence[Any], spec: Any
-    ) -> Any:
-        """Makes the model's writes and builds its result, in its own types if there is a spec."""
-        count = len(outputs) - len(self.writes)
+    def check(self, graph: str, arguments: Sequence[Any], training: bool) -> None:
+        """Raises if the model would not do what was traced. ``training`` is the graph's mode."""
+        if self.trains and not training:
+            raise training_error(graph)
+        for at, layout in self.layouts:
+            if isinstance(arguments[at], Tensor) and not has_layout(arguments[at], layout):
+                names = self.input_names()
+                raise ValueError(
+                    f"{graph}: {f'input {names[at]!r}' if at < len(names) else 'a weight'} lies "
+                    f"otherwise in memory than when it was traced, which was as {layout}. That "
+                    "matters to as_strided, and to a write beside reshape or contiguous. Compile "
+                    "the graph again for this layout."
+                )
         if self.writes and not torch.compiler.is_compiling():
             self._refuse_shared_memory(graph, arguments)
+
+    def finish(self, arguments: Sequence[Any], outputs: Sequence[Any], spec: Any) -> Any:
+        """Makes the model's writes and builds its result, in its own types if there is a spec."""
+        count = len(outputs) - len(self.writes)
         for at, value in zip(self.writes, outputs[count:], strict=True):
-            with torch.no_grad():
+            # A tracked write passes on the value's history, which raises if it is differentiated.
+            with torch.no_grad() if at in self.untracked else contextlib.nullcontext():
                 arguments[at].copy_(value)
         computed = iter(outputs[:count])
         leaves = [
             self.literals[str(at)] if str(at) in self.literals else next(computed)
             for at in range(count + len(self.literals))
         ]
-        return _build(self.result, iter(leaves)) if spec is None else spec.unflatten(leaves)
+        return build_result(self.result, iter(leaves)) if spec is None else spec.unflatten(leaves)
 
     def _refuse_shared_memory(self, graph: str, arguments: Sequence[Any]) -> None:
         inputs = range(len(self.input_names()))

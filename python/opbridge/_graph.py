@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from opbridge import _native
 from opbridge._graph_profile import Profile, profile_graph
 from opbridge._library import StrPath
+from opbridge._model_watch import Table, check_unchanged
 
 #: Covers the names and attributes of the classes that a pickled graph holds.
 _PICKLE_VERSION = 1
@@ -57,13 +58,18 @@ class GraphModule(nn.Module):
         if graph.is_for_cuda and torch.cuda.is_available():
             torch.cuda.init()  # Python's side has deferred work of its own, such as seeding.
         self._graph = graph
-        self._fast_call = graph.fast_call()
+        self._watch([])
         # Plain values, which a tracer can read.
         self._graph_name = graph.name
         self._digest = graph.digest
         self._input_names = tuple(graph.input_names)
         self._weight_paths = tuple(tuple(name.split(".")) for name in graph.weight_names)
         self._output_count = graph.output_count
+
+    def _watch(self, tables: list[Table]) -> None:
+        """Calls raise once one of these has changed. A copy of the module watches nothing."""
+        self._watched = tables
+        self._fast_call = self._graph.fast_call(tables)
 
     def _weights(self) -> list[Tensor]:
         return find_weights(self, self._weight_paths)
@@ -100,6 +106,7 @@ class GraphModule(nn.Module):
             result = self._fast_call(self, args, kwargs)
             if result is not NotImplemented:
                 return result
+        check_unchanged(self._graph_name, self._watched)
         arguments = [*self._bind(args, kwargs), *self._weights()]
         outputs = torch.ops.opbridge.run_graph.default(self._digest, arguments)
         if self._output_count == 1:
@@ -123,6 +130,7 @@ class GraphModule(nn.Module):
 
         If this fails, a file that was at ``path`` is left whole.
         """
+        check_unchanged(self._graph_name, self._watched)
         self._graph.save(os.fsencode(path), self._weights())
 
     def extra_repr(self) -> str:
@@ -130,7 +138,7 @@ class GraphModule(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        del state["_fast_call"]
+        del state["_fast_call"], state["_watched"]
         return state | {"_graph": _GraphInTransit(self._graph)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -3,6 +3,8 @@ from typing import Any
 
 from torch import Tensor
 
+from opbridge._model_watch import Table
+
 class Op:
     _overload: Any
     __name__: str
@@ -21,7 +23,9 @@ class Graph:
     uses_cuda_graphs: bool
     def with_cuda_graphs(self) -> Graph: ...
     convention: str
-    def fast_call(self) -> Callable[[object, tuple[Any, ...], dict[str, Any]], Any]: ...
+    def fast_call(
+        self, watched: list[Table], /
+    ) -> Callable[[object, tuple[Any, ...], dict[str, Any]], Any]: ...
     def explain(self) -> bytes: ...
     def watch(
         self,

@@ -4,22 +4,31 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from opbridge._compiler.decompositions import decompositions
+from opbridge._compiler.effects import unwrap_effects
 from opbridge._compiler.epilogues import fuse_epilogues
 from opbridge._compiler.roles import Roles
 from opbridge._compiler.split import split
 
 
-def _compile(module: fx.GraphModule, example_inputs: Sequence[Any], cuda_graph: bool) -> Any:
+def _compile(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    name: str,
+    default_dtype: torch.dtype,
+    cuda_graph: bool,
+) -> Any:
+    unwrap_effects(module.graph)
     fuse_epilogues(module.graph)
-    roles = Roles(module.graph)
+    roles = Roles(module.graph, default_dtype)
     # A model on a GPU may have parts that are all on the CPU.
-    compiled = split(module, roles, "torch.compile", cuda_graph and roles.device.type == "cuda")
+    compiled = split(module, roles, name, cuda_graph and roles.device.type == "cuda")
     return make_boxed_func(compiled.forward)
 
 
@@ -29,6 +38,7 @@ def backend(
     *,
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
+    name: str | None = None,
 ) -> Any:
     unknown = dict(options or {})
     cuda_graph = bool(unknown.pop("cuda_graph", mode == "reduce-overhead"))
@@ -36,7 +46,13 @@ def backend(
         raise ValueError(
             f"opbridge: the backend has no {unknown or mode!r}. Its one option is 'cuda_graph'."
         )
-    compiler = functools.partial(_compile, cuda_graph=cuda_graph)
+    # The backward is traced now, but compiled when it first runs.
+    compiler = functools.partial(
+        _compile,
+        name=name or "torch.compile",
+        default_dtype=torch.get_default_dtype(),
+        cuda_graph=cuda_graph,
+    )
     # AOTAutograd takes the writes to inputs and buffers out of the graph, and makes them later.
     return aot_autograd(
         fw_compiler=compiler,

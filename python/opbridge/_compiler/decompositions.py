@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
+from torch.utils._pytree import tree_map_only
 
 aten, prims = torch.ops.aten, torch.ops.prims
+Formula = Callable[..., Any]
 
 #: PyTorch's own formulas serve for these. An op that is no faster in pieces is not listed.
 _NAMES = """
@@ -22,6 +24,23 @@ _NAMES = """
 """
 
 
+#: The CPU computes these in float32 for 16-bit inputs. PyTorch's formulas round a threshold first,
+#: and its fake kernels give the norms' statistics other dtypes than its real ones.
+_IN_FLOAT32 = (
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_functional.default,
+    aten._native_batch_norm_legit_no_training.default,
+    aten.hardtanh_backward.default,
+    aten.native_batch_norm_backward.default,
+    aten.native_group_norm.default,
+    aten.native_group_norm_backward.default,
+    aten.native_layer_norm.default,
+    aten.native_layer_norm_backward.default,
+    aten.threshold.default,
+    aten.threshold_backward.default,
+)
+
+
 def _convert(x: Tensor, dtype: torch.dtype) -> Any:
     return aten._to_copy(x, dtype=dtype)
 
@@ -30,7 +49,7 @@ def _var_mean(
     x: Tensor, dim: Sequence[int] | None = None, *, correction: Any = None, keepdim: bool = False
 ) -> Any:
     """In two sweeps, so that a large mean costs the variance no digits."""
-    if not x.is_floating_point():
+    if not x.is_floating_point() or correction not in (None, 0, 1):
         return NotImplemented
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     axes = list(dim or range(x.dim()))
@@ -38,20 +57,47 @@ def _var_mean(
     count: Any = 1
     for axis in axes if x.dim() else []:
         count *= x.shape[axis]
-    freedom = torch.sym_max(count - (1 if correction is None else correction), 0)
+    freedom = torch.sym_max(count - int(correction != 0), 0)
     variance = (centred * centred).sum(axes, keepdim=keepdim) / freedom
     mean = wide.mean(axes, keepdim=True)
     return variance.to(x.dtype), (mean if keepdim else mean.squeeze(axes)).to(x.dtype)
 
 
 def _var(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return _var_mean(x, *args, **kwargs)[0] if x.is_floating_point() else NotImplemented
+    both = _var_mean(x, *args, **kwargs)
+    return both if both is NotImplemented else both[0]
+
+
+def _for_floats(formula: Formula) -> Formula:
+    def run(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return formula(x, *args, **kwargs) if x.is_floating_point() else NotImplemented
+
+    return run
+
+
+def _in_float32(op: Any, formula: Formula | None) -> Formula:
+    """The first result keeps the input's dtype. The others are float32 if a parameter is."""
+
+    def run(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not x.is_cpu or x.dtype not in (torch.float16, torch.bfloat16):
+            return NotImplemented if formula is None else formula(x, *args, **kwargs)
+        is_mixed = any(isinstance(each, Tensor) and each.dtype is torch.float32 for each in args)
+        results = op(*tree_map_only(Tensor, Tensor.float, (x, *args)), **kwargs)
+        if isinstance(results, Tensor):
+            return results.to(x.dtype)
+        dtypes = [x.dtype] + [torch.float32 if is_mixed else x.dtype] * (len(results) - 1)
+        pairs = zip(results, dtypes, strict=True)
+        return tuple(None if result is None else result.to(dtype) for result, dtype in pairs)
+
+    return run
 
 
 @functools.cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions() -> dict[Any, Formula]:
     table: dict[Any, Any] = get_decompositions([getattr(aten, name) for name in _NAMES.split()])
+    table |= {op: _in_float32(op, table.get(op)) for op in _IN_FLOAT32}
     return table | {
+        aten.addcmul.default: _for_floats(table[aten.addcmul.default]),
         prims.convert_element_type.default: _convert,
         aten.var_mean.correction: _var_mean,
         aten.var.correction: _var,

@@ -5,7 +5,7 @@ import itertools
 import json
 import operator
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from opbridge import _native
 from opbridge._compiler.calls import read_call, torch_name
+from opbridge._compiler.constants import Constants
+from opbridge._compiler.effects import has_effect
 from opbridge._compiler.roles import Role, Roles, view_offset
-from opbridge._compiler.sizes import Json, Source, difference, plain_stride, translate
+from opbridge._compiler.sizes import Json, Source, difference, plain_step, translate
 
 _dump_numbers = itertools.count()
 
@@ -24,19 +26,21 @@ _dump_numbers = itertools.count()
 class Importer:
     """One graph. A tensor that it reads but was not told of becomes an input."""
 
-    def __init__(self, roles: Roles, name: str, cuda_graph: bool = False) -> None:
+    def __init__(
+        self, roles: Roles, name: str, cuda_graph: bool = False, constants: Constants | None = None
+    ) -> None:
         self._roles, self._cuda_graph = roles, cuda_graph
         #: What each input stands for. A Source is a number ``n``, and is passed as a tensor of
         #: shape ``(max(n, 0), max(-n, 0), 0)``.
         self.inputs: list[fx.Node | Source] = []
         self._ids: dict[fx.Node, int] = {}
-        self._constants: list[Tensor] = []
+        self._constants = constants or Constants()
         skipped = os.environ.get("OPBRIDGE_SKIP_PASSES", "").replace(",", " ").split()
         self._graph: dict[str, Any] = {
-            "version": 1,
+            "version": 2,
             "name": name,
             "device": roles.device.type,
-            "default_float": torch_name(torch.get_default_dtype()),
+            "default_float": torch_name(roles.default_dtype),
             "skipped": skipped,
         } | {key: [] for key in ("values", "inputs", "weights", "nodes", "outputs", "checks")}
 
@@ -52,38 +56,38 @@ class Importer:
         self._graph["weights"].append([name, self._define(node)])
 
     def add_constant(self, node: fx.Node, tensor: Tensor) -> None:
-        """Takes a copy of the tensor, with the same strides."""
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
-        span = 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
-        copy = tensor.detach().as_strided([span], [1]).to("cpu", copy=True)
-        self._define(node, constant=len(self._constants))
-        self._constants.append(copy.as_strided(tensor.shape, tensor.stride()))
+        self._define(node, constant=self._constants.number(tensor))
 
-    def add_check(self, condition: Any, text: str) -> None:
-        self._graph["checks"].append([translate(condition, self._symbol), text])
+    def add_check(self, condition: Json, text: str) -> None:
+        self._graph["checks"].append([condition, text])
 
     def add_nodes(self, nodes: Iterable[fx.Node]) -> None:
         for node in nodes:
             if self._roles[node] is Role.NATIVE and node.target is not operator.getitem:
                 self._add_call(node)
 
-    def to_json(self, outputs: Iterable[Any], convention: str = "") -> str:
-        self._graph |= {"outputs": list(map(self._value, outputs)), "convention": convention}
-        return json.dumps(self._graph)
+    def describe(self, outputs: Iterable[fx.Node]) -> dict[str, Any]:
+        return self._graph | {"outputs": list(map(self._value, outputs))}
 
-    def compile(self, outputs: Iterable[fx.Node], convention: str = "") -> _native.Graph:
-        text, dump = self.to_json(outputs, convention), _dumper()
+    def compile(
+        self, outputs: Iterable[fx.Node], convention: str = "", alternatives: Sequence[Json] = ()
+    ) -> _native.Graph:
+        described = self.describe(outputs) | {
+            "convention": convention,
+            "alternatives": alternatives,
+        }
+        text, dump = json.dumps(described), _dumper()
         # Folding runs real ops, which a tracer that is still active must not see.
         device = self._roles.device
         on_gpu = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
         with _disable_current_modes(), on_gpu:
-            graph = _native.compile_graph(text, self._constants, dump)
+            graph = _native.compile_graph(text, self._constants.listed, dump)
         if dump:
             dump("explain", graph.explain().decode())
         return graph.with_cuda_graphs() if self._cuda_graph else graph
 
     def _add_call(self, node: fx.Node) -> None:
-        call = read_call(node, self._symbol)
+        call = read_call(node, self.symbol)
         operands = list(map(self._value, call.operands))
         results: dict[int, int] = {}
         if isinstance(node.meta.get("val"), Tensor):
@@ -100,7 +104,7 @@ class Importer:
             {
                 "name": node.name,
                 "op": call.op.name(),
-                "pure": call.is_pure,
+                "pure": call.is_pure and not has_effect(node),
                 "operands": operands,
                 "arguments": call.arguments,
                 "results": list(results.items()),
@@ -112,7 +116,7 @@ class Importer:
         if root not in self._ids:
             self.add_inputs({root: root.name})
         if node not in self._ids:
-            offset = translate(view_offset(node.meta["val"], root.meta["val"]), self._symbol)
+            offset = translate(view_offset(node.meta["val"], root.meta["val"]), self.symbol)
             self._define(node, base=self._ids[root], offset=offset)
         return self._ids[node]
 
@@ -127,14 +131,16 @@ class Importer:
         return self._ids[node]
 
     def _describe(self, node: fx.Node, **facts: Json) -> None:
-        tensor = node.meta["val"]
+        tensor, root = node.meta["val"], self._roles.root(node).meta["val"]
+        strides = (plain_step(step, tensor, root) for step in tensor.stride())
         self._graph["values"][self._ids[node]] = facts | {
             "dtype": torch_name(tensor.dtype),
-            "shape": [translate(size, self._symbol) for size in tensor.shape],
-            "strides": [translate(plain_stride(step), self._symbol) for step in tensor.stride()],
+            "shape": [translate(size, self.symbol) for size in tensor.shape],
+            "strides": [translate(step, self.symbol) for step in strides],
         }
 
-    def _symbol(self, symbol: Any) -> Json:
+    def symbol(self, symbol: Any) -> Json:
+        """In terms of the inputs' extents."""
         source = self._roles.sources[symbol]
         if source.reading[:1] == ("size",) and self._roles.is_expressible(source.node):
             self._value(source.node)

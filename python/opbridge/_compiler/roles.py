@@ -11,17 +11,20 @@ from torch._subclasses import FakeTensor
 
 from opbridge._compiler.calls import DTYPES, read_call, torch_name
 from opbridge._compiler.sizes import (
-    SYMBOLIC,
     InexpressibleError,
     Json,
     expression,
     find_sources,
-    plain_stride,
+    plain_step,
+    reads_only_sizes,
     translate,
 )
 
 aten = torch.ops.aten
-_SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
+#: A collective's result is still being written, and its wait knows that work by the storage.
+_COLLECTIVES = ("_c10d_functional", "c10d", "_dtensor", "symm_mem")
+#: Their fake kernels are wrong about the results that only a backward reads.
+_UNTRUE_SIDE_RESULTS = ("aten::_embedding_bag",)
 
 
 class Role(enum.Enum):
@@ -36,7 +39,9 @@ class Role(enum.Enum):
 
 
 class Roles(dict[fx.Node, Role]):
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, graph: fx.Graph, default_dtype: torch.dtype | None = None) -> None:
+        #: PyTorch's, when the graph was traced.
+        self.default_dtype = default_dtype or torch.get_default_dtype()
         self.sources = find_sources(graph.find_nodes(op="placeholder"))
         #: Where the compiled graphs run: the first GPU that any value is on, or else the CPU.
         self.device = _first_gpu(graph) or torch.device("cpu")
@@ -68,10 +73,20 @@ class Roles(dict[fx.Node, Role]):
             if self[first] is Role.VIEW:
                 self._roots[node] = self.root(first)
             return self[first]
-        if isinstance(value, (*SYMBOLIC, int, float)) and _reads_only_sizes(node):
+        if reads_only_sizes(node):
             return Role.NUMBER
 
-        if self.device.type == "cuda" and _handles_misplaced_seeds(node):
+        name = node.target.name() if isinstance(node.target, OpOverload) else ""
+        if name.startswith(_COLLECTIVES):
+            raise InexpressibleError("it works with other processes")
+        if name.startswith(_UNTRUE_SIDE_RESULTS) and _handles_side_results(node):
+            raise InexpressibleError("tracing does not know the results that its backward reads")
+        if (
+            self.device.type == "cuda"
+            and "efficient_attention" in name
+            and _handles_side_results(node)
+        ):
+            # It leaves them on the CPU, unless its stream is being captured.
             raise InexpressibleError("tracing does not know the device of its random seeds")
         for item in _used_results(node):
             if item is not None:
@@ -105,7 +120,7 @@ class Roles(dict[fx.Node, Role]):
             raise InexpressibleError("a tensor is not plain and strided")
         if value.device != self.device or torch_name(value.dtype) not in DTYPES:
             raise InexpressibleError(f"a tensor is {value.dtype} on {value.device}")
-        for size in (*value.shape, *map(plain_stride, value.stride())):
+        for size in (*value.shape, *value.stride()):
             translate(size, self._symbol)
 
     def _check_offsets(self, node: fx.Node, root: fx.Node) -> None:
@@ -120,7 +135,9 @@ class Roles(dict[fx.Node, Role]):
 def view_offset(view: Tensor, base: Tensor) -> Any:
     """From the start of ``base``, in the view's elements."""
     start = expression(base.storage_offset()) * base.itemsize / view.itemsize
-    return (plain_stride(view.storage_offset()) - start).expand()
+    return expression(
+        plain_step((expression(view.storage_offset()) - start).expand(), base)
+    ).expand()
 
 
 def _first_gpu(graph: fx.Graph) -> torch.device | None:
@@ -138,17 +155,10 @@ def _used_results(node: fx.Node) -> list[Any]:
     return list(value)
 
 
-def _handles_misplaced_seeds(node: fx.Node) -> bool:
-    """This attention leaves its seeds on the CPU, unless its stream is being captured."""
-    name = getattr(node.target, "__name__", "")
-    return "efficient_attention" in name and ("backward" in name or len(node.users) > 1)
-
-
-def _reads_only_sizes(node: fx.Node) -> bool:
-    if isinstance(node.target, OpOverload):
-        return node.target.overloadpacket in _SIZE_QUERIES
-    values = (given.meta.get("val") for given in node.all_input_nodes)
-    return all(isinstance(value, (*SYMBOLIC, int, float)) for value in values)
+def _handles_side_results(node: fx.Node) -> bool:
+    """Whether the call is a backward, or gives more than its first result to another."""
+    picked = (user.args[1] if user.target is operator.getitem else None for user in node.users)
+    return "backward" in str(node.target) or any(position != 0 for position in picked)
 
 
 def _is_view(node: fx.Node) -> bool:

@@ -7,11 +7,15 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
+from torch._ops import OpOverload
 from torch.utils._sympy import functions
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
+aten = torch.ops.aten
 Json = Any
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
+_ROUNDINGS = (functions.FloorToInt, functions.CeilToInt, functions.TruncToInt)
 
 
 class InexpressibleError(Exception):
@@ -31,6 +35,17 @@ class Source:
 
 def expression(value: Any) -> Any:
     return value.node.expr if isinstance(value, SYMBOLIC) else sympy.sympify(value)
+
+
+def reads_only_sizes(node: fx.Node) -> bool:
+    """Whether the call gives a number, and reads no tensor's elements for it."""
+
+    def is_number(each: fx.Node) -> bool:
+        return isinstance(each.meta.get("val"), (*SYMBOLIC, int, float))
+
+    if isinstance(node.target, OpOverload):
+        return is_number(node) and node.target.overloadpacket in _SIZE_QUERIES
+    return all(map(is_number, [node, *node.all_input_nodes]))
 
 
 def find_sources(placeholders: Iterable[fx.Node]) -> dict[Any, Source]:
@@ -72,6 +87,8 @@ def translate(value: Any, symbol: Callable[[Any], Json]) -> Json:
         return int(term) if term.is_Integer else int(bool(term))
     if term.is_Symbol:
         return symbol(term)
+    if isinstance(term, _ROUNDINGS):
+        return _rounded(term, symbol)
     parts = [translate(argument, symbol) for argument in term.args]
     if isinstance(term, sympy.Add):
         return ["+", *parts]
@@ -90,11 +107,29 @@ def translate(value: Any, symbol: Callable[[Any], Json]) -> Json:
     if isinstance(term, sympy.Not):
         return difference(1, parts[0])
     if term.is_Relational:
-        return _comparison(term.rel_op, *parts)
+        return compare(term.rel_op, *parts)
     raise InexpressibleError(f"the size {term}")
 
 
-def _comparison(operator: str, left: Json, right: Json) -> Json:
+def _rounded(term: Any, symbol: Callable[[Any], Json]) -> Json:
+    """Such as ``int(0.6 * n)`` and ``math.ceil(n / 2)``."""
+    factor, real = term.args[0].as_coeff_Mul()
+
+    def floor(sign: int) -> Json:
+        if isinstance(real, functions.ToFloat):
+            return ["scale", translate(real.args[0], symbol), sign * float(factor)]
+        if isinstance(real, functions.IntTrueDiv) and factor == 1:
+            top, bottom = (translate(argument, symbol) for argument in real.args)
+            return ["//", ["*", sign, top], bottom]
+        raise InexpressibleError(f"the size {term}")
+
+    down, up = floor(1), ["*", -1, floor(-1)]
+    if isinstance(term, functions.TruncToInt):
+        return ["+", ["max", 0, down], ["min", 0, up]]
+    return down if isinstance(term, functions.FloorToInt) else up
+
+
+def compare(operator: str, left: Json, right: Json) -> Json:
     def exceeds(larger: Json, smaller: Json) -> Json:
         return ["min", 1, ["max", 0, difference(larger, smaller)]]
 
@@ -104,11 +139,12 @@ def _comparison(operator: str, left: Json, right: Json) -> Json:
     return difference(1, failure) if failure else {">": above, "<": below, "!=": unequal}[operator]
 
 
-def plain_stride(value: Any) -> Any:
-    """Without PyTorch's ``max(1, extent)``, which matters only where there are no elements."""
-    if not isinstance(value, SYMBOLIC):
-        return value
-    return expression(value).replace(
-        lambda term: isinstance(term, sympy.Max | functions.Max) and 1 in term.args,
-        lambda term: term.func(*(argument for argument in term.args if argument != 1)),
-    )
+def plain_step(step: Any, *tensors: Tensor) -> Any:
+    """A stride or an offset, with ``n`` for ``max(1, n)`` where ``n`` is an extent of ``tensors``.
+
+    PyTorch writes strides so. The two differ only if that tensor is empty, and so is never read.
+    """
+    if type(step) is int or not expression(step).has(functions.Max):
+        return step
+    extents = (expression(size) for tensor in tensors for size in tensor.shape)
+    return expression(step).xreplace({functions.Max(1, n): n for n in extents if not n.is_Integer})

@@ -1,18 +1,46 @@
 """What ``opbridge.compile`` gives for a model that cannot be one native graph."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from opbridge._compiler.split import number_as_tensor
 from opbridge._convention import Convention
 from opbridge._graph import GraphModule, add_weight, find_weights
 from opbridge._library import StrPath
+from opbridge._model_watch import Table, check_unchanged
+
+
+class _NoDerivative(torch.autograd.Function):
+    """Makes a result depend on ``sources``, through a derivative that raises."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(graph: str, result: Tensor, *sources: Tensor) -> Tensor:
+        return result.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+        ctx.graph = inputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> NoReturn:
+        raise RuntimeError(
+            f"{ctx.graph}: a derivative is needed, but the graph has only a forward pass. Detach "
+            "its inputs, or run it under torch.no_grad()."
+        )
 
 
 class SplitModule(nn.Module):
     """Compiled graphs, with PyTorch running the nodes between them."""
+
+    _alternatives: Sequence["SplitModule"] = ()
+    _default_dtype: torch.dtype | None = None
+    _watched: Sequence[Table] = ()
 
     def __init__(
         self,
@@ -26,29 +54,72 @@ class SplitModule(nn.Module):
         weights: Mapping[str, Tensor],
         constants: Sequence[Any],
         obstacles: Sequence[str],
+        alternatives: Sequence["SplitModule"],
     ) -> None:
         """Positions count the inputs, then the weights, then the constants.
 
         ``gate`` computes nothing, but checks the inputs that ``gated`` lists with their readings.
-        ``order`` lists what ``body`` takes.
+        ``order`` lists what ``body`` takes. ``alternatives`` are for shapes that ``gate`` refuses.
         """
         super().__init__()
         self._name, self._convention, self._obstacles = name, convention, obstacles
         self._gated, self._order, self._constants = gated, order, constants
         # In a tuple, so that they are no children.
         self._parts = (gate, body)
+        self._alternatives = tuple(alternatives)
+        self._default_dtype = torch.get_default_dtype()
         self._result_spec: Any = None
         self._weight_paths = [tuple(name.split(".")) for name in weights]
         for path, weight in zip(self._weight_paths, weights.values(), strict=True):
             add_weight(self, path, weight)
 
+    def _watch(self, tables: list[Table]) -> None:
+        self._watched = tables
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_watched": ()}
+
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        gate, body = self._parts
         inputs = self._convention.flatten(self._name, args, kwargs)
-        given = [*inputs, *find_weights(self, self._weight_paths), *self._constants]
-        gate(*(_reading(given[at], reading) for at, reading in self._gated))
-        outputs = body(*(None if at is None else given[at] for at in self._order))
-        return self._convention.finish(self._name, given, outputs, self._result_spec)
+        arguments = [*inputs, *find_weights(self, self._weight_paths)]
+        check_unchanged(self._name, self._watched)
+        self._convention.check(self._name, arguments, self.training)
+        if self._default_dtype not in (None, torch.get_default_dtype()):
+            raise RuntimeError(
+                f"{self._name}: PyTorch runs parts of it, and its default dtype is no longer "
+                f"{self._default_dtype}. Set that again, or compile the graph again."
+            )
+        chosen = self._choose(arguments)
+        outputs = [self._settle(x, arguments) for x in chosen._compute(arguments)]
+        return chosen._convention.finish(arguments, outputs, chosen._result_spec)
+
+    def _choose(self, arguments: Sequence[Any]) -> "SplitModule":
+        try:
+            self._check_sizes(arguments)
+        except RuntimeError:
+            for other in self._alternatives:
+                with contextlib.suppress(RuntimeError):
+                    other._check_sizes(arguments)
+                    return other
+            raise
+        return self
+
+    def _check_sizes(self, arguments: Sequence[Any]) -> None:
+        self._parts[0](*(_reading(arguments[at], reading) for at, reading in self._gated))
+
+    def _compute(self, arguments: Sequence[Any]) -> Any:
+        """With the casts that were traced, and no others."""
+        given = [*arguments, *self._constants]
+        with torch.no_grad(), torch._C._DisableAutocast():
+            outputs = self._parts[1](*(None if at is None else given[at] for at in self._order))
+            return [x.clone() if _is_among(x, given) else x for x in outputs]
+
+    def _settle(self, result: Any, arguments: Sequence[Any]) -> Any:
+        sources = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
+        if sources and isinstance(result, Tensor) and torch.is_grad_enabled():
+            return _NoDerivative.apply(self._name, result, *sources)
+        return result
 
     def explain(self) -> str:
         graphs = [part for part in self._parts[1].children() if isinstance(part, GraphModule)]
@@ -66,6 +137,11 @@ class SplitModule(nn.Module):
             f"{self._name}: it cannot be saved, since it needs Python for {self._obstacles[0]}. "
             "Compile the parts before and after that, and save those."
         )
+
+
+def _is_among(result: Any, given: Sequence[Any]) -> bool:
+    tensors = (x for x in given if isinstance(x, Tensor))
+    return isinstance(result, Tensor) and any(torch._C._is_alias_of(result, x) for x in tensors)  # type: ignore[attr-defined]
 
 
 def _reading(value: Any, reading: tuple[Any, ...] | None) -> Any:

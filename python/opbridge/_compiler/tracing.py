@@ -1,17 +1,16 @@
-"""Runs ``torch.export``, and finds out what it assumed."""
+"""Takes a recording apart into ATen's simpler ops, and finds out what that assumed of the sizes."""
 
-import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import sympy
 import torch
-from torch import Tensor, fx, nn
-from torch._guards import detect_fake_mode
-from torch.export import ExportedProgram
+from torch import fx
 from torch.utils import _pytree as pytree
 
 from opbridge._compiler.decompositions import decompositions
+from opbridge._compiler.effects import unwrap_effects
+from opbridge._compiler.recording import Recording, guards_of, is_literal, shape_env_of
 from opbridge._compiler.sizes import expression, find_sources
 
 aten = torch.ops.aten
@@ -20,32 +19,43 @@ aten = torch.ops.aten
 class Traced:
     """A functional graph of ATen ops, without the assertions that can be made before it runs."""
 
-    def __init__(self, model: nn.Module, arguments: inspect.BoundArguments, shapes: Any) -> None:
-        # Copies are dense, and tracing cannot take two of them for one tensor.
-        given = (arguments.args, arguments.kwargs)
-        args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), given)
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        #: The targets of the constants that are a ``torch.tensor(...)`` in the model's code.
+        targets = recording.program.graph_signature.inputs_to_lifted_tensor_constants
+        self.literals = {targets.get(node.name) for node in recording.state if is_literal(node)}
         table = torch.export.default_decompositions()
         composites = {op: table[op] for op in table.keys() if op._can_decompose()}  # noqa: SIM118
-        with torch.no_grad():
-            first = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)
-            own_guards = len(_guards(first))
-            #: The targets of the constants that are a ``torch.tensor(...)`` in the model's code.
-            self.literals = set(_literals(first))
-            self.program = first.run_decompositions(composites | decompositions())
+        self.program = recording.program.run_decompositions(composites | decompositions())
+        unwrap_effects(self.program.graph)
 
         self._sources = find_sources(self.program.graph.find_nodes(op="placeholder"))
         # Lowering compares sizes in passing. Where two differed it took the general way, which is
         # also right when they happen to be equal. The model's own branches are another matter.
-        self._conditions = [
+        self.conditions = [
             guard
-            for at, guard in enumerate(_guards(self.program))
-            if at < own_guards or not isinstance(guard, sympy.Ne)
+            for at, guard in enumerate(guards_of(self.program))
+            if at < len(recording.guards) or not isinstance(guard, sympy.Ne)
         ]
         for size, bounds in self.program.range_constraints.items():
-            # As in torch.export, the 2 that tracing assumes of every size is not enforced.
-            self._conditions += [sympy.Ge(size, bounds.lower)] if bounds.lower > 2 else []
-            self._conditions += [sympy.Le(size, bounds.upper)] if bounds.upper.is_Integer else []
+            self.conditions += [sympy.Ge(size, bounds.lower)] if bounds.lower > 2 else []
+            self.conditions += [sympy.Le(size, bounds.upper)] if bounds.upper.is_Integer else []
         self._take_assertions()
+        #: The symbols that were taken to be 2 or more, each with the least that the user allows.
+        self.long_sizes = {
+            size: self._least_allowed(size)
+            for size, source in self._sources.items()
+            if source.reading[:1] in ((), ("size",))
+            and shape_env_of(self.program).var_to_range[size].lower >= 2
+        }
+
+    def _least_allowed(self, size: Any) -> int:
+        """``Dim.AUTO`` and ``Dim.DYNAMIC`` report a range from 2, whatever their ``min`` is."""
+        bounds = self.program.range_constraints.get(size)
+        if bounds is not None and bounds.lower < 2:
+            return int(bounds.lower)
+        dims = pytree.tree_leaves(self.recording.example.dynamic_shapes)
+        return min((dim.min or 0 for dim in dims if hasattr(dim, "min")), default=0)
 
     def _take_assertions(self) -> None:
         graph = self.program.graph
@@ -58,35 +68,20 @@ class Traced:
                     subject.meta["val"] if isinstance(subject, fx.Node) else subject
                 )
                 if condition.free_symbols <= self._sources.keys():
-                    self._conditions.append(condition)
+                    self.conditions.append(condition)
                     graph.erase_node(node)
 
-    def assumptions(self, names: Mapping[fx.Node, str]) -> Iterator[tuple[Any, str]]:
-        """Each condition on the inputs, and its text in terms of their ``names``."""
-        readable = {
-            symbol: f"{names[source.node]}.shape[{source.reading[1]}]"
-            for symbol, source in self._sources.items()
-            if source.reading[:1] == ("size",) and (source.scale, source.shift) == (1, 0)
-        }
-        for condition in dict.fromkeys(self._conditions):
+    def assumptions(self) -> Iterator[Any]:
+        """The conditions that the inputs alone decide."""
+        for condition in dict.fromkeys(self.conditions):
             if condition is not sympy.true and condition.free_symbols <= self._sources.keys():
-                text = str(condition)
-                for symbol in sorted(condition.free_symbols, key=lambda s: -len(s.name)):
-                    text = text.replace(symbol.name, readable.get(symbol, symbol.name))
-                yield condition, text
+                yield condition
 
-
-def _guards(program: ExportedProgram) -> list[Any]:
-    placeholders = program.graph.find_nodes(op="placeholder")
-    mode = detect_fake_mode([node.meta.get("val") for node in placeholders])
-    if mode is None or mode.shape_env is None:
-        return []
-    return [mode.shape_env.replace(guard.expr) for guard in mode.shape_env.guards]
-
-
-def _literals(program: ExportedProgram) -> Iterator[str]:
-    targets = program.graph_signature.inputs_to_lifted_tensor_constants
-    for node in program.graph.find_nodes(op="placeholder"):
-        is_fresh = all(user.target is aten.lift_fresh_copy.default for user in node.users)
-        if node.name in targets and is_fresh:
-            yield targets[node.name]
+    def describe(self, term: Any, names: Mapping[fx.Node, str]) -> str:
+        """A size or a condition, in terms of the inputs' ``names``."""
+        text = str(term)
+        for symbol in sorted(term.free_symbols, key=lambda s: -len(s.name)):
+            source = self._sources[symbol]
+            if source.reading[:1] == ("size",) and (source.scale, source.shift) == (1, 0):
+                text = text.replace(symbol.name, f"{names[source.node]}.shape[{source.reading[1]}]")
+        return text

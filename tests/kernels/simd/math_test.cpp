@@ -33,6 +33,8 @@ std::vector<Claim<T>> claims() {
       {"exp", kExp, [](X x) { return std::exp(x); }, 1.5},
       {"expm1", kExpm1, [](X x) { return std::expm1(x); }, 2.5},
       {"log", kLog, [](X x) { return std::log(x); }, 1.5},
+      {"log2", kLog2, [](X x) { return std::log2(x); }, 1.5},
+      {"log10", kLog10, [](X x) { return std::log10(x); }, 1.5},
       {"log1p", kLog1p, [](X x) { return std::log1p(x); }, 1.5},
       {"tanh", kTanh, [](X x) { return std::tanh(x); }, 3},
       {"sigmoid", kSigmoid, [](X x) { return 1 / (1 + std::exp(-x)); }, 3},

@@ -18,6 +18,8 @@ V apply(Function function, V x) {
     case kExp: return simd::exp(x);
     case kExpm1: return simd::expm1(x);
     case kLog: return simd::log(x);
+    case kLog2: return simd::log2(x);
+    case kLog10: return simd::log10(x);
     case kLog1p: return simd::log1p(x);
     case kTanh: return simd::tanh(x);
     case kSigmoid: return simd::sigmoid(x);

@@ -14,6 +14,8 @@ enum Function : unsigned char {
   kExp,
   kExpm1,
   kLog,
+  kLog2,
+  kLog10,
   kLog1p,
   kTanh,
   kSigmoid,

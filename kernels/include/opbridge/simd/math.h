@@ -85,24 +85,58 @@ OPBRIDGE_SIMD_INLINE Exponential<V> exponential(V x) {
   return {n, simd::fma(tail, r * r, r)};
 }
 
-/// log(x) + extra for a float vector, where `extra` is less than a rounding error of x.
+/// A positive float x as 2^n * (1 + f), with 1 + f between the square roots of 1/2 and 2.
 template <class V>
-OPBRIDGE_SIMD_INLINE V log_plus(V x, V extra) {
+struct Logarithm {
+  V n;
+  V f;
+  /// (log(1 + f) - f) / f^2
+  V tail;
+};
+
+template <class V>
+OPBRIDGE_SIMD_INLINE Logarithm<V> logarithm(V x) {
   constexpr unsigned kRootHalf = 0x3f3504f3U;
-  constexpr float kInfinity = __builtin_inff();
   const auto is_subnormal = x < 0x1p-126F;
   const auto offset = as<Bits<V>>(is_subnormal ? x * 0x1p23F : x) - kRootHalf;
   const V biased = convert<float>(as<Vec<int, kLanesOf<V>>>(offset) >> 23);
-  const V n = is_subnormal ? biased - 23 : biased;
-  // x = 2^n * (1 + f), with 1 + f between the square roots of 1/2 and 2.
   const V f = as<V>((offset & 0x7fffffU) + kRootHalf) - 1;
-  const V tail = polynomial(f, -0.5F, 3.333333e-1F, -2.500082e-1F, 2.0001243e-1F, -1.662341e-1F,
-                            1.420154e-1F, -1.3159554e-1F, 1.2762491e-1F, -7.636935e-2F);
-  const V small = simd::fma(tail, f * f, simd::fma(n, filled<V>(kLn2Low<V>), extra));
-  V y = simd::fma(n, filled<V>(kLn2High<V>), f + small);
+  return {is_subnormal ? biased - 23 : biased, f,
+          polynomial(f, -0.5F, 3.333333e-1F, -2.500082e-1F, 2.0001243e-1F, -1.662341e-1F,
+                     1.420154e-1F, -1.3159554e-1F, 1.2762491e-1F, -7.636935e-2F)};
+}
+
+/// `y`, except where x has no finite logarithm.
+template <class V>
+OPBRIDGE_SIMD_INLINE V log_or_limit(V x, V y) {
+  constexpr float kInfinity = __builtin_inff();
   y = x < kInfinity ? y : x;
   y = x < 0 ? filled<V>(__builtin_nanf("")) : y;
   return x == 0 ? filled<V>(-kInfinity) : y;
+}
+
+/// log(x) + extra for a float vector, where `extra` is less than a rounding error of x.
+template <class V>
+OPBRIDGE_SIMD_INLINE V log_plus(V x, V extra) {
+  const auto [n, f, tail] = logarithm(x);
+  const V small = simd::fma(tail, f * f, simd::fma(n, filled<V>(kLn2Low<V>), extra));
+  return log_or_limit(x, simd::fma(n, filled<V>(kLn2High<V>), f + small));
+}
+
+/// The logarithm of a float vector in the base where those of 2 and e are as given.
+template <class V>
+OPBRIDGE_SIMD_INLINE V log_in_base(V x, double of_two, double of_e) {
+  // Each constant is split, so that its first part has an exact product with n or with f's.
+  const auto head = [](double c) { return static_cast<float>(static_cast<int>(c * 2048)) / 2048; };
+  const auto rest = [&](double c) { return static_cast<float>(c - head(c)); };
+  const auto [n, f, tail] = logarithm(x);
+  const V f_head = as<V>(as<Bits<V>>(f) & 0xfffff000U);
+  const V small = simd::fma(tail, f * f, f - f_head) * static_cast<float>(of_e) +
+                  (f_head * rest(of_e) + n * rest(of_two));
+  const V whole = n * head(of_two);
+  const V sum = whole + f_head * head(of_e);
+  const V lost = (whole - sum) + f_head * head(of_e);
+  return log_or_limit(x, sum + (lost + small));
 }
 
 }  // namespace detail
@@ -152,6 +186,34 @@ OPBRIDGE_SIMD_INLINE V log(V x) {
     return join(log(split(x).low), log(split(x).high));
   } else {
     return log_plus(x, V{});
+  }
+}
+
+/// Within 1.5 ulp, and exact at the powers of 2.
+template <class V>
+OPBRIDGE_SIMD_INLINE V log2(V x) {
+  using namespace detail;
+  if constexpr (kIsDouble<V>) {
+    for (int i = 0; i < kLanesOf<V>; ++i) x[i] = __builtin_log2(x[i]);
+    return x;
+  } else if constexpr (kIsOversized<V>) {
+    return join(log2(split(x).low), log2(split(x).high));
+  } else {
+    return log_in_base(x, 1, 1.4426950408889634);
+  }
+}
+
+/// Within 1.5 ulp, and exact at the powers of 10.
+template <class V>
+OPBRIDGE_SIMD_INLINE V log10(V x) {
+  using namespace detail;
+  if constexpr (kIsDouble<V>) {
+    for (int i = 0; i < kLanesOf<V>; ++i) x[i] = __builtin_log10(x[i]);
+    return x;
+  } else if constexpr (kIsOversized<V>) {
+    return join(log10(split(x).low), log10(split(x).high));
+  } else {
+    return log_in_base(x, 0.3010299956639812, 0.4342944819032518);
   }
 }
 

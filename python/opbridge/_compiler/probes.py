@@ -1,0 +1,107 @@
+"""Finds out what a trace depends on, by tracing the model again with that one thing changed."""
+
+import contextlib
+import copy
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from opbridge._compiler.aliasing import Aliasing
+from opbridge._compiler.behaviour import behave_alike, give_same_result
+from opbridge._compiler.recording import Arguments, Prelude, Recorder, Recording
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """A trace that fails is an answer here, but PyTorch would log it as an error."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _again(recorder: Recorder, main: Recording, prelude: Prelude | None) -> Recording | None:
+    try:
+        with quietly():
+            return recorder.record(main.example, prelude)
+    except Exception:
+        return None
+
+
+def depends_on_training(recorder: Recorder, main: Recording) -> bool:
+    """Whether the model would compute something else after ``eval()``."""
+    training = [module for module in recorder.modules.values() if module["training"]]
+
+    def switch_off(arguments: Arguments) -> Arguments:
+        for module in training:
+            module["training"] = False  # The recorder puts it back.
+        return arguments
+
+    if not training:
+        return False
+    other = _again(recorder, main, switch_off)
+    return other is None or not behave_alike(main, other)
+
+
+def depends_on_order(recorder: Recorder, main: Recording, has_keywords: bool) -> bool:
+    """Whether it would with the items of its dicts, and its ``**kwargs``, in another order."""
+    args, kwargs = main.example.arguments
+    if not has_keywords and not _has_dict([args, list(kwargs.values())]):
+        return False
+    other = _again(recorder, main, _rotated)
+    return other is None or not behave_alike(main, other)
+
+
+def _has_dict(value: Any) -> bool:
+    return any(map(_is_dict, pytree.tree_leaves(value, is_leaf=_is_dict)))
+
+
+def _is_dict(value: Any) -> bool:
+    return isinstance(value, dict)
+
+
+def _rotated(value: Any) -> Any:
+    if not _is_dict(value):
+        return pytree.tree_map_only(dict, _rotated, value, is_leaf=_is_dict)
+    rotated, keys = copy.copy(value), list(value)
+    rotated.clear()
+    for key in keys[1:] + keys[:1]:
+        rotated[key] = _rotated(value[key])
+    return rotated
+
+
+def refuse_python_state(recorder: Recorder, main: Recording) -> None:
+    """A model may set attributes, such as a cached table, unless they change its next result."""
+
+    def call_once_before(arguments: Arguments) -> Arguments:
+        args, kwargs = pytree.tree_map_only(Tensor, Tensor.clone, arguments)
+        recorder.model(*args, **kwargs)
+        return arguments
+
+    if not main.sets_attributes:
+        return
+    other = _again(recorder, main, call_once_before)
+    if other is None or not give_same_result(main, other):
+        raise RuntimeError(
+            f"{recorder.name}: each call leaves something in a module's attributes that changes "
+            "the next call, and a graph cannot keep that. Hold it in a buffer that the model "
+            "writes, or use torch.compile."
+        )
+
+
+def tracked_writes(recorder: Recorder, main: Recording) -> set[str]:
+    """As ``Aliasing``'s. The model's ``no_grad`` blocks show only when gradients are on."""
+    if not Aliasing(main.graph).tracked_writes():
+        return set()
+    with torch.enable_grad():
+        other = _again(recorder, main, None)
+    return Aliasing((other or main).graph).tracked_writes()

@@ -1,0 +1,30 @@
+"""Where a tensor's elements lie, for the graphs whose results depend on that. Bundles store it."""
+
+from typing import Any
+
+from torch import Tensor
+
+#: ``order``, the axes of a dense tensor from outermost to innermost, or else ``strides``. It may
+#: also have ``offset``.
+Layout = dict[str, Any]
+
+
+def _axis_order(tensor: Tensor) -> Layout:
+    return {"order": sorted(range(tensor.dim()), key=tensor.stride, reverse=True)}
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return has_layout(tensor, _axis_order(tensor))
+
+
+def describe_layout(tensor: Tensor, with_offset: bool) -> Layout:
+    layout = _axis_order(tensor) if is_dense(tensor) else {"strides": list(tensor.stride())}
+    return layout | {"offset": tensor.storage_offset()} if with_offset else layout
+
+
+def has_layout(tensor: Tensor, layout: Layout) -> bool:
+    if "offset" in layout and tensor.storage_offset() != layout["offset"]:
+        return False
+    if "strides" in layout:
+        return bool(list(tensor.stride()) == layout["strides"])
+    return tensor.dim() == len(layout["order"]) and tensor.permute(layout["order"]).is_contiguous()
