@@ -5,9 +5,9 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <random>
 #include <system_error>
 
+#include "kernels/base/draft.h"
 #include "kernels/base/error.h"
 
 namespace opbridge {
@@ -21,6 +21,33 @@ struct stat status_of(const File& file) {
   struct stat status{};
   if (fstat(file.descriptor(), &status) != 0) refuse_errno(file.name(), "examine");
   return status;
+}
+
+std::string path_to(int descriptor) { return "/proc/self/fd/" + std::to_string(descriptor); }
+
+/// A file in `folder` that has no name yet, and so dies with the process. Negative if the file
+/// system has none such, or it could not be named later.
+int open_nameless(const std::filesystem::path& folder) {
+  if (access("/proc/self/fd", F_OK) != 0) return -1;
+  return ::open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
+}
+
+void fill(const File& file, std::span<const std::string_view> pieces,
+          const std::filesystem::file_status& old) {
+  if (exists(old)) fchmod(file.descriptor(), static_cast<mode_t>(old.permissions()));
+  for (const std::string_view piece : pieces) file.write(piece);
+  if (fsync(file.descriptor()) != 0) refuse_errno(file.name(), "write");
+}
+
+void write_draft(const std::filesystem::path& draft, std::span<const std::string_view> pieces,
+                 const std::filesystem::file_status& old, const std::string& name) {
+  if (const int nameless = open_nameless(draft.parent_path()); nameless >= 0) {
+    const File file(nameless, name);
+    fill(file, pieces, old);
+    const std::string path = path_to(nameless);
+    if (linkat(AT_FDCWD, path.c_str(), AT_FDCWD, draft.c_str(), AT_SYMLINK_FOLLOW) == 0) return;
+  }
+  fill({::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666), name}, pieces, old);
 }
 
 }  // namespace
@@ -60,6 +87,11 @@ void File::write(std::string_view bytes) const {
   }
 }
 
+void File::write_at(std::size_t offset, std::string_view bytes) const {
+  if (lseek(descriptor_, static_cast<off_t>(offset), SEEK_SET) < 0) refuse_errno(name_, "write");
+  write(bytes);
+}
+
 std::string read_file(const std::filesystem::path& path) {
   const File file = File::open(path);
   std::string bytes(file.size(), '\0');
@@ -67,7 +99,18 @@ std::string read_file(const std::filesystem::path& path) {
   return bytes;
 }
 
-void replace_file(const std::filesystem::path& path, std::span<const std::string_view> pieces) {
+std::vector<std::filesystem::path> list_folder(const std::filesystem::path& folder) {
+  std::vector<std::filesystem::path> paths;
+  std::error_code failed;
+  for (std::filesystem::directory_iterator at(folder, failed); !failed && at != end(at);
+       at.increment(failed)) {
+    paths.push_back(at->path());
+  }
+  return paths;
+}
+
+void replace_file(const std::filesystem::path& path, std::span<const std::string_view> pieces,
+                  OldDrafts old_drafts) {
   namespace fs = std::filesystem;
   std::error_code absent;
   const fs::file_status old = fs::status(path, absent);
@@ -75,15 +118,13 @@ void replace_file(const std::filesystem::path& path, std::span<const std::string
     refuse(path.string(), ": it is not a regular file, so it cannot be replaced.");
   }
   const fs::path target = fs::exists(old) ? fs::canonical(path) : path;
-  std::random_device random;
-  const fs::path draft = target.parent_path() / concat(".opbridge-", random(), random());
-  const File file(::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666),
-                  path.string());
+  const fs::path folder = target.has_parent_path() ? target.parent_path() : ".";
+  if (old_drafts == OldDrafts::kRemove) remove_abandoned_drafts(folder);
+  const fs::path draft = draft_in(folder);
+  const std::string name = path.string();
   try {
-    if (fs::exists(old)) fs::permissions(draft, old.permissions());
-    for (const std::string_view piece : pieces) file.write(piece);
-    if (fsync(file.descriptor()) != 0) refuse_errno(file.name(), "write");
-    if (rename(draft.c_str(), target.c_str()) != 0) refuse_errno(file.name(), "replace");
+    write_draft(draft, pieces, old, name);
+    if (rename(draft.c_str(), target.c_str()) != 0) refuse_errno(name, "replace");
   } catch (...) {
     unlink(draft.c_str());
     throw;

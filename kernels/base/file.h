@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 namespace opbridge {
 
@@ -29,6 +30,7 @@ class File {
   /// Fills all of `destination`, or throws.
   void read_at(std::size_t offset, void* destination, std::size_t bytes) const;
   void write(std::string_view bytes) const;
+  void write_at(std::size_t offset, std::string_view bytes) const;
 
  private:
   int descriptor_;
@@ -37,7 +39,14 @@ class File {
 
 [[nodiscard]] std::string read_file(const std::filesystem::path& path);
 
+/// What can be listed of the folder, which may be absent or changing.
+[[nodiscard]] std::vector<std::filesystem::path> list_folder(const std::filesystem::path& folder);
+
+/// Whether to search a folder for what killed writers left in it.
+enum class OldDrafts { kRemove, kLeave };
+
 /// Afterwards `path` holds all of `pieces`, or, if this throws or the process dies, what it held.
-void replace_file(const std::filesystem::path& path, std::span<const std::string_view> pieces);
+void replace_file(const std::filesystem::path& path, std::span<const std::string_view> pieces,
+                  OldDrafts old_drafts = OldDrafts::kRemove);
 
 }  // namespace opbridge
