@@ -138,7 +138,7 @@ Bundle::Bundle(const Source& source) : name_(source.name()) {
 }
 
 StoredSection Bundle::stored(std::string_view name) const {
-  return {section(name), checksums_.at(std::string(name))};
+  return {section(name).without_descriptor(), checksums_.at(std::string(name))};
 }
 
 const Source& Bundle::section(std::string_view name) const {

@@ -1,11 +1,30 @@
 #include "kernels/base/source.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <utility>
 
 #include "kernels/base/error.h"
 
 namespace opbridge {
+namespace {
+
+/// By way of the kernel, which reports a file that has shrunk. Touching the memory would crash.
+void read_mapped(char* mapping, std::size_t offset, char* destination, std::size_t bytes,
+                 const std::string& name) {
+  constexpr std::size_t kStep = std::size_t{1} << 20;
+  const File relay(memfd_create("relay", MFD_CLOEXEC), name);
+  for (std::size_t done = 0; done < bytes; done += kStep) {
+    const std::size_t at = offset + done;
+    const std::size_t count = std::min(kStep, bytes - done);
+    relay.write_at(0, {mapping + at, count});
+    relay.read_at(0, destination + done, count);
+    madvise(mapping + (at - at % kStep), at % kStep + count, MADV_DONTNEED);
+  }
+}
+
+}  // namespace
 
 Source Source::open(const std::filesystem::path& path) { return Source(File::open(path)); }
 
@@ -34,9 +53,24 @@ void Source::read(std::size_t offset, void* destination, std::size_t bytes) cons
   check_range(offset, bytes);
   if (origin_->file) {
     origin_->file->read_at(start_ + offset, destination, bytes);
+  } else if (origin_->mapping) {
+    read_mapped(origin_->mapping.get(), start_ + offset, static_cast<char*>(destination), bytes,
+                name());
   } else {
     origin_->memory.copy(static_cast<char*>(destination), bytes, start_ + offset);
   }
+}
+
+Source Source::without_descriptor() const {
+  if (!origin_->file) return *this;
+  const std::size_t end = start_ + size_;
+  void* address = mmap(nullptr, end, PROT_READ, MAP_PRIVATE, origin_->file->descriptor(), 0);
+  if (address == MAP_FAILED) return *this;
+  const std::shared_ptr<char> mapping(static_cast<char*>(address),
+                                      [end](char* start) { munmap(start, end); });
+  Source mapped = *this;
+  mapped.origin_ = std::make_shared<const Origin>(Origin{name(), {}, nullptr, mapping});
+  return mapped;
 }
 
 std::string Source::read_all() const {
