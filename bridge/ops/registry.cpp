@@ -1,6 +1,5 @@
 #include "bridge/ops/registry.h"
 
-#include <mutex>
 #include <set>
 
 #include "bridge/hooks/hooks.h"
@@ -8,6 +7,7 @@
 #include "bridge/ops/schema.h"
 #include "kernels/base/digest.h"
 #include "kernels/base/error.h"
+#include "kernels/base/fork_gate.h"
 #include "kernels/loader/tvm_abi.h"
 
 namespace opbridge {
@@ -107,7 +107,7 @@ class Registry {
  public:
   /// Returns whether the kernels behind an existing op changed.
   bool install(const std::string& space, Definitions definitions) {
-    const std::scoped_lock lock(mutex_);
+    const ForkGate lock;
     std::set<std::string> claimed;
     for (const auto& [name, definition] : definitions) {
       for (const Declaration& declaration : declarations_of(space, definition->signature)) {
@@ -130,7 +130,7 @@ class Registry {
   /// As JSON: the digest of every signature in force, whatever order they were loaded in, and the
   /// plain ops of one namespace.
   std::string state(const std::string& space, bool reloaded) {
-    const std::scoped_lock lock(mutex_);
+    const ForkGate lock;
     std::string all;
     nlohmann::json ops = nlohmann::json::array();
     for (const auto& [name, op] : operators_) {
@@ -147,7 +147,7 @@ class Registry {
   }
 
   const Definition* find(const std::string& name) {
-    const std::scoped_lock lock(mutex_);
+    const ForkGate lock;
     for (const auto& [own_name, op] : operators_) {
       if (op.declared.contains(name)) return op.definition;
     }
@@ -207,7 +207,6 @@ class Registry {
     return changed;
   }
 
-  std::mutex mutex_;
   std::map<std::string, Operator> operators_;
   std::vector<std::unique_ptr<Definition>> kept_;
 };

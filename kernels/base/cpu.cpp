@@ -1,6 +1,9 @@
 #include "kernels/base/cpu.h"
 
+#include <sched.h>
+
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <string_view>
 
@@ -24,7 +27,7 @@ int detected_level() {
 #endif
 }
 
-int allowed_level() {
+int level_setting() {
   const char* setting = std::getenv("OPBRIDGE_MAX_CPU_LEVEL");
   const std::string_view text = setting == nullptr || *setting == '\0' ? "4" : setting;
   if (text.size() != 1 || text[0] < '1' || text[0] > '4') {
@@ -36,8 +39,19 @@ int allowed_level() {
 }  // namespace
 
 int cpu_level() {
-  static const int level = std::min(detected_level(), allowed_level());
+  static const int level = std::min(detected_level(), allowed_cpu_level());
   return level;
+}
+
+int allowed_cpu_level() {
+  static const int level = level_setting();
+  return level;
+}
+
+std::size_t usable_cores() {
+  std::array<cpu_set_t, 16> mask{};  // One set holds only 1024 processors.
+  if (sched_getaffinity(0, sizeof(mask), mask.data()) != 0) return 1;
+  return static_cast<std::size_t>(CPU_COUNT_S(sizeof(mask), mask.data()));
 }
 
 }  // namespace opbridge

@@ -98,6 +98,9 @@ void read_symbols(Reader& reader, const Elf64_Shdr& section, const Sections& sec
       info.imports.push_back({std::move(name), section.sh_offset + at * sizeof(symbol)});
       continue;
     }
+    if (ELF64_ST_BIND(symbol.st_info) == STB_GNU_UNIQUE) {
+      info.unique_variables.push_back({name, section.sh_offset + at * sizeof(symbol)});
+    }
     const int type = ELF64_ST_TYPE(symbol.st_info);
     info.exports.emplace(std::move(name),
                          ElfSymbol{type == STT_FUNC || type == STT_GNU_IFUNC, symbol.st_size,
@@ -105,22 +108,45 @@ void read_symbols(Reader& reader, const Elf64_Shdr& section, const Sections& sec
   }
 }
 
+ElfSection place_of(const Reader& reader, const Elf64_Shdr& section, std::string_view name = {}) {
+  return {std::string(name), section.sh_offset,
+          reader.slice(section.sh_offset, section.sh_size).size(),
+          (section.sh_flags & SHF_EXECINSTR) != 0};
+}
+
 void read_dynamic(Reader& reader, const Elf64_Shdr& section, const Sections& sections,
                   ElfInfo& info) {
+  info.dynamic = place_of(reader, section);
+  info.dynamic_strings = place_of(reader, sections[section.sh_link]);
   const auto entries = reader.table<Elf64_Dyn>(section.sh_offset, section.sh_size);
   for (std::size_t at = 0; at < entries.size(); ++at) {
     const Elf64_Dyn& entry = entries[at];
     if (entry.d_tag != DT_RUNPATH && entry.d_tag != DT_RPATH && entry.d_tag != DT_NEEDED) continue;
     const std::string_view path = reader.text(sections[section.sh_link], entry.d_un.d_val);
-    if (entry.d_tag == DT_NEEDED) {
-      info.libraries.push_back({std::string(path), section.sh_offset + at * sizeof(entry)});
+    const ElfNeed need{std::string(path), section.sh_offset + at * sizeof(entry)};
+    if (entry.d_tag == DT_NEEDED) info.libraries.push_back(need);
+    if (path.find("$ORIGIN") != std::string_view::npos ||
+        path.find("${ORIGIN}") != std::string_view::npos) {
+      info.origin_paths.push_back(need);
     }
-    info.uses_origin |= path.find("$ORIGIN") != std::string_view::npos ||
-                        path.find("${ORIGIN}") != std::string_view::npos;
+  }
+}
+
+void list_sections(Reader& reader, const Sections& sections, std::size_t names, ElfInfo& info) {
+  const bool has_names = names != SHN_UNDEF && names < sections.size();
+  for (const Elf64_Shdr& section : sections) {
+    if (section.sh_type != SHT_PROGBITS) continue;
+    info.sections.push_back(
+        place_of(reader, section, has_names ? reader.text(sections[names], section.sh_name) : ""));
   }
 }
 
 }  // namespace
+
+const ElfSection* ElfInfo::section(std::string_view name) const {
+  const auto found = std::ranges::find(sections, name, &ElfSection::name);
+  return found == sections.end() ? nullptr : &*found;
+}
 
 ElfInfo read_elf(std::string_view image, const std::string& name) {
   Reader reader(image, name);
@@ -134,6 +160,7 @@ ElfInfo read_elf(std::string_view image, const std::string& name) {
   if (sections.empty()) refuse(name, ": its section table was removed. Use plain strip on it.");
 
   ElfInfo info;
+  list_sections(reader, sections, header.e_shstrndx, info);
   for (const Elf64_Word type : {SHT_DYNSYM, SHT_DYNAMIC}) {
     const auto section = std::ranges::find(sections, type, &Elf64_Shdr::sh_type);
     if (section == sections.end()) continue;

@@ -25,13 +25,31 @@ struct ElfNeed {
   std::size_t record_offset = 0;
 };
 
+/// A part of the file.
+struct ElfSection {
+  std::string name;
+  std::size_t offset = 0;
+  std::size_t size = 0;
+  bool is_code = false;
+};
+
 struct ElfInfo {
+  /// The first with that name, or null.
+  [[nodiscard]] const ElfSection* section(std::string_view name) const;
+
   /// The library's own exports, never those of the libraries that it links.
   std::map<std::string, ElfSymbol, std::less<>> exports;
   std::vector<ElfNeed> imports;
   std::vector<ElfNeed> libraries;
-  /// Whether it finds its dependencies relative to its own folder.
-  bool uses_origin = false;
+  /// The exports of which the dynamic linker keeps one for the whole process (STB_GNU_UNIQUE).
+  std::vector<ElfNeed> unique_variables;
+  /// The search paths and libraries that are given relative to its own folder.
+  std::vector<ElfNeed> origin_paths;
+  /// Those that have bytes in the file.
+  std::vector<ElfSection> sections;
+  /// The dynamic linker's table of entries, and the strings that they refer to.
+  ElfSection dynamic;
+  ElfSection dynamic_strings;
 };
 
 /// Throws Error, naming `name`, unless `image` is a whole shared library for this processor.

@@ -1,13 +1,24 @@
 #include "kernels/loader/module.h"
 
-#include <mutex>
-
 #include "kernels/base/cpu.h"
 #include "kernels/base/error.h"
+#include "kernels/base/fork_gate.h"
+#include "kernels/loader/cpu_needs.h"
 #include "kernels/loader/ffi_abi.h"
 #include "kernels/loader/tvm_abi.h"
 
 namespace opbridge {
+namespace {
+
+void check_processor(const LibraryImage& image) {
+  const std::optional<std::string> reason = unmet_cpu_needs(image);
+  if (!reason) return;
+  if (image.has_file()) refuse(image.name(), ": ", *reason, ". Rebuild the module for it.");
+  refuse(image.name(), ": a module in it cannot run here: ", *reason,
+         ". Rebuild the module for this processor, and save the graph again.");
+}
+
+}  // namespace
 
 std::shared_ptr<const Module> Module::open(const std::filesystem::path& path) {
   return open(LibraryImage::read(path));
@@ -15,9 +26,8 @@ std::shared_ptr<const Module> Module::open(const std::filesystem::path& path) {
 
 std::shared_ptr<const Module> Module::open(std::unique_ptr<const LibraryImage> image,
                                            std::vector<TvmCudaCode> cuda) {
-  static std::mutex mutex;
+  const ForkGate one_at_a_time;
   static std::vector<std::weak_ptr<const Module>> known;
-  const std::scoped_lock lock(mutex);
   std::erase_if(known, [](const auto& weak) { return weak.expired(); });
   for (const auto& weak : known) {
     auto module = weak.lock();
@@ -26,6 +36,7 @@ std::shared_ptr<const Module> Module::open(std::unique_ptr<const LibraryImage> i
       return module;
     }
   }
+  check_processor(*image);
   const bool is_ffi = is_ffi_module(image->elf());
   const Redirections redirections = is_ffi ? ffi_redirections(*image)
                                     : image->elf().exports.contains("opbridge_manifest")

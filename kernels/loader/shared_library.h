@@ -30,7 +30,6 @@ class LibraryImage {
 
   /// Each throws Error unless the bytes are a whole shared library for this processor.
   static std::unique_ptr<LibraryImage> read(const std::filesystem::path& path);
-  static std::unique_ptr<LibraryImage> copy(std::string_view bytes, std::string name);
   /// `source` holds the bytes on both sides of the gap, joined. `path` gives $ORIGIN its meaning.
   static std::unique_ptr<LibraryImage> read(const Source& source, Gap gap,
                                             const std::filesystem::path& path = {});
@@ -43,22 +42,32 @@ class LibraryImage {
   ~LibraryImage();
 
   /// For messages: the path that it was read from, or the name that it was given.
-  [[nodiscard]] const std::string& name() const { return file_.name(); }
+  [[nodiscard]] const std::string& name() const { return name_; }
+  /// Whether it was read from a file of its own, and not from a bundle.
+  [[nodiscard]] bool has_file() const { return !folder_.empty(); }
   [[nodiscard]] std::string_view bytes() const { return bytes_; }
+  [[nodiscard]] std::string_view bytes(const ElfSection& section) const {
+    return bytes_.substr(section.offset, section.size);
+  }
   [[nodiscard]] const ElfInfo& elf() const { return elf_; }
   [[nodiscard]] Gap gap() const { return gap_; }
   /// The bytes before and after the gap.
   [[nodiscard]] std::array<std::string_view, 2> pieces() const {
     return {bytes_.substr(0, gap_.offset), bytes_.substr(gap_.offset + gap_.size)};
   }
+  /// Another file that has no path, with the same gap.
+  [[nodiscard]] File copy_to_file() const;
 
  private:
   friend class SharedLibrary;
   explicit LibraryImage(std::string name);
-  void seal();
+  void map();
+  void unmap();
 
-  File file_;
-  std::filesystem::path source_;
+  std::string name_;
+  /// SharedLibrary takes it. The mapping then keeps the bytes, without using up a descriptor.
+  mutable std::optional<File> file_;
+  std::filesystem::path folder_;
   std::string_view bytes_;
   Gap gap_;
   ElfInfo elf_;
@@ -76,6 +85,8 @@ struct Redirections {
   std::vector<ElfNeed> dropped_libraries;
 };
 
+class LibraryCopy;
+
 class SharedLibrary {
  public:
   /// Runs the library's constructors. Throws Error if a dependency or a symbol is missing.
@@ -91,10 +102,22 @@ class SharedLibrary {
   [[nodiscard]] void* symbol(std::string_view name) const;
 
  private:
+  struct Unload {
+    void operator()(void* handle) const;
+  };
+  using Handle = std::unique_ptr<void, Unload>;
+
+  LibraryCopy adapted_copy(const Redirections& redirections);
+  /// Loads only the libraries that this one links. Null if they do not load without it.
+  Handle load_linked(const Redirections& redirections);
+  void load(File file);
+
   std::unique_ptr<const LibraryImage> image_;
-  /// The copy that is mapped instead, if there are redirections.
-  std::optional<File> redirected_;
-  void* handle_ = nullptr;
+  /// The folder that $ORIGIN means, if a search path cannot spell its name.
+  std::optional<File> origin_;
+  /// The file that was loaded, if it has debugging information that a debugger may come to read.
+  std::optional<File> debugged_;
+  Handle handle_;
 };
 
 }  // namespace opbridge

@@ -44,6 +44,8 @@ struct ExportRecord {
 // A source that is compiled again for a higher CPU level leaves this part to its baseline build.
 #ifndef OPBRIDGE_EXTRA_CPU_LEVEL
 
+#include <opbridge/detail/cpu_needs.h>
+
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): the linker's names.
 extern "C" __attribute__((weak, visibility("hidden")))
 const opbridge::manifest_detail::ExportRecord* const __start_opbridge_exports[];
