@@ -10,5 +10,26 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS codegen/cuda_prea
 file(READ codegen/cuda_preamble.cuh preamble)
 file(CONFIGURE OUTPUT cuda_preamble_text.h @ONLY CONTENT
      "inline constexpr char kCudaPreambleText[] = R\"cuda(@preamble@)cuda\";\n")
-set_source_files_properties(codegen/cuda_kernel.cpp PROPERTIES
+
+# The text of every kit header that a generated CPU kernel includes, directly or not.
+set(unread opbridge/detail/fused.h)
+set(read "")
+set(headers "")
+while(unread)
+  list(POP_FRONT unread name)
+  list(APPEND read ${name})
+  set(path ${PROJECT_SOURCE_DIR}/kernels/include/${name})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+  file(READ ${path} text)
+  string(APPEND headers "{\"${name}\", R\"kit(${text})kit\"},\n")
+  string(REGEX MATCHALL "#include <opbridge/[^>]+" included "${text}")
+  list(TRANSFORM included REPLACE "#include <" "")
+  list(APPEND unread ${included})
+  list(REMOVE_DUPLICATES unread)
+  list(REMOVE_ITEM unread ${read})
+endwhile()
+file(CONFIGURE OUTPUT fused_headers_text.h @ONLY CONTENT
+     "inline constexpr const char* kFusedHeaders[][2] = {\n@headers@};\n")
+
+set_source_files_properties(codegen/cuda_kernel.cpp codegen/kernel_set.cpp PROPERTIES
                             INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})

@@ -12,33 +12,40 @@ namespace {
 using Dictionary = c10::Dict<std::string, std::string>;
 using Strings = std::vector<std::string>;
 
-Dictionary load_module(const std::string& path, const std::string& space,
-                       const std::optional<Dictionary>& ops) {
+Dictionary register_ops(const std::shared_ptr<const Module>& module, const std::string& space,
+                        const std::optional<Dictionary>& ops) {
   std::optional<OpTexts> given;
   if (ops) {
     given.emplace();
     for (const auto& op : *ops) given->emplace(op.key(), op.value());
   }
   Dictionary registered;
-  for (const auto& [name, text] : register_module(open_module(path), space, given)) {
+  for (const auto& [name, text] : register_module(module, space, given)) {
     registered.insert(name, text);
   }
   return registered;
 }
 
-std::string build(const Strings& sources, const std::string& kit_include, const Strings& flags,
-                  const Strings& cuda_flags, const Strings& link_flags) {
-  return build_module(
-      {{sources.begin(), sources.end()}, kit_include, flags, cuda_flags, link_flags});
+Dictionary load_module(const std::string& path, const std::string& space,
+                       const std::optional<Dictionary>& ops) {
+  return register_ops(open_module(path), space, ops);
+}
+
+Dictionary load_source(const Strings& sources, const std::string& kit_include, const Strings& flags,
+                       const Strings& cuda_flags, const Strings& link_flags,
+                       const std::string& space, const std::optional<Dictionary>& ops) {
+  const BuildRequest request{
+      {sources.begin(), sources.end()}, kit_include, flags, cuda_flags, link_flags};
+  return register_ops(open_module(build_module(request)), space, ops);
 }
 
 TORCH_LIBRARY_FRAGMENT(opbridge, library) {
   library.def("load_module(str path, str namespace, Dict(str, str)? ops=None) -> Dict(str, str)",
               load_module);
   library.def(
-      "_build_module(str[] sources, str kit_include, str[] flags, str[] cuda_flags, "
-      "str[] link_flags) -> str",
-      build);
+      "_load_source(str[] sources, str kit_include, str[] flags, str[] cuda_flags, "
+      "str[] link_flags, str namespace, Dict(str, str)? ops) -> Dict(str, str)",
+      load_source);
   library.def("_set_ffi_folder(str path) -> ()",
               [](const std::string& path) { set_ffi_folder(path); });
 }

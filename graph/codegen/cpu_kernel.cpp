@@ -23,8 +23,6 @@ namespace {
 using Kind = Fused::Term::Kind;
 using Variation = Sweeps::Variation;
 
-/// Part of every symbol. Raise it when stored code must no longer stand in for the same text.
-constexpr int kGeneration = 1;
 /// The vector instructions that make a thread worth waking; see benchmarks/thresholds.py.
 constexpr std::int64_t kWorkPerThread = 16'000;
 constexpr std::int64_t kShares = 64;
@@ -59,19 +57,20 @@ class Writer {
     if (!is_tiled_) choose_kept_values();
   }
 
-  KernelSource run() {
+  KernelSource run(std::string_view setting) {
     const std::string body = capture([&] { write_body(); });
     const std::string entry = capture([&] { write_entry(); });
     const std::string names = capture([&] { write_names(); });
-    const std::string symbol = "fused_" + digest_of(concat(kGeneration, names, body, entry));
-    return {symbol,
-            concat("static int ", symbol, "_items(void* shared, long begin, long end) {\n",
-                   "const Job& job = *static_cast<Job*>(shared);\n", names, body, "}\n",
-                   "extern \"C\" int ", symbol,
-                   "(OpbridgeValue* arguments, int*, int, OpbridgeValue*, int*, void* context) {\n",
-                   "Job job{arguments, static_cast<OpbridgeContext*>(context)};\n",
-                   "const OpbridgeRangeBody items = ", symbol, "_items;\n", names, entry, "}\n"),
-            terms_.arguments()};
+    const auto text_for = [&](const std::string& symbol) {
+      return concat(
+          "static int ", symbol, "_items(void* shared, long begin, long end) {\n",
+          "const Job& job = *static_cast<Job*>(shared);\n", names, body, "}\n", "extern \"C\" int ",
+          symbol, "(OpbridgeValue* arguments, int*, int, OpbridgeValue*, int*, void* context) {\n",
+          "Job job{arguments, static_cast<OpbridgeContext*>(context)};\n",
+          "const OpbridgeRangeBody items = ", symbol, "_items;\n", names, entry, "}\n");
+    };
+    const std::string symbol = "fused_" + digest_of(concat(setting, text_for("")));
+    return {symbol, text_for(symbol), terms_.arguments()};
   }
 
  private:
@@ -382,9 +381,10 @@ class Writer {
 
 }  // namespace
 
-KernelSource generate_cpu_kernel(const Graph& graph, const Node& node, int cpu_level) {
+KernelSource generate_cpu_kernel(const Graph& graph, const Node& node, int cpu_level,
+                                 std::string_view setting) {
   const int vector_bytes = cpu_level == 4 ? 64 : cpu_level == 3 ? 32 : 16;
-  return Writer(std::get<Fused>(node.work), tensor_dtypes(graph, node), vector_bytes).run();
+  return Writer(std::get<Fused>(node.work), tensor_dtypes(graph, node), vector_bytes).run(setting);
 }
 
 }  // namespace opbridge

@@ -10,7 +10,7 @@ namespace opbridge {
 
 /// A packed function that takes the node's operands, its results, and then `sizes`.
 struct KernelSource {
-  /// Made from the text, so kernels with one symbol are interchangeable.
+  /// Made from the text and its setting, so kernels with one symbol are interchangeable.
   std::string symbol;
   std::string text;
   Sizes sizes;
@@ -23,7 +23,9 @@ inline constexpr std::string_view kCpuPreamble =
     "using namespace opbridge::simd;\n"
     "using namespace opbridge::simd::fused;\n";
 
-/// For the x86-64 level `cpu_level`. No name from the graph appears in the text.
-[[nodiscard]] KernelSource generate_cpu_kernel(const Graph& graph, const Node& node, int cpu_level);
+/// For the x86-64 level `cpu_level`. No name from the graph appears in the text. `setting` stands
+/// for all else that decides what the text compiles to.
+[[nodiscard]] KernelSource generate_cpu_kernel(const Graph& graph, const Node& node, int cpu_level,
+                                               std::string_view setting);
 
 }  // namespace opbridge

@@ -10,6 +10,7 @@
 
 #include "cuda_preamble_text.h"
 #include "graph/codegen/cpu_terms.h"
+#include "graph/codegen/nvrtc.h"
 #include "graph/ir/match.h"
 #include "kernels/base/digest.h"
 #include "kernels/base/error.h"
@@ -60,10 +61,10 @@ class CudaWriter {
     const std::string bounds =
         concat("__launch_bounds__(", tiling_.threads_x * tiling_.threads_y, ") ");
     const std::string rest = concat("(", join(parameters), ") {\n", out_.str(), "}\n");
-    const std::string symbol = "fused_" + digest_of(concat(cuda_preamble(), bounds, rest));
-    return {symbol,
-            concat("namespace fused {\nextern \"C\" __global__ void ", bounds, symbol, rest, "}\n"),
-            sizes_, tiling_};
+    const std::string head = "namespace fused {\nextern \"C\" __global__ void " + bounds;
+    const std::string symbol =
+        "fused_" + digest_of(concat(join(kCudaOptions), cuda_preamble(), head, rest));
+    return {symbol, concat(head, symbol, rest, "}\n"), sizes_, tiling_};
   }
 
  private:

@@ -4,11 +4,13 @@
 
 #include <algorithm>
 #include <map>
-#include <thread>
 
+#include "fused_headers_text.h"
 #include "graph/codegen/cpu_kernel.h"
 #include "kernels/base/cpu.h"
+#include "kernels/base/digest.h"
 #include "kernels/builder/toolchain.h"
+#include "kernels/loader/cpu_needs.h"
 
 namespace opbridge {
 namespace {
@@ -24,30 +26,55 @@ std::string machine() {
   return names.machine;
 }
 
+BuildRequest request_for(const std::filesystem::path& kit_include) {
+  // No product is fused into a sum unless the code says so, and integers wrap, as PyTorch's do.
+  return {.kit_include = kit_include,
+          .flags = {"-O2", "-fno-tree-vectorize", "-ffp-contract=off", "-fwrapv", "-fno-exceptions",
+                    "-w"},
+          .link_flags = {"-Wl,--as-needed", "-s"}};
+}
+
+/// A digest of the flags and headers that every kernel is built with. A program that only opens
+/// bundles may come without the headers, and then those that it was built with count.
+std::string setting_for(const std::filesystem::path& kit_include) {
+  const BuildRequest request = request_for(kit_include);
+  std::string text =
+      concat(join(common_cpp_flags()), join(request.flags), join(request.link_flags), kCpuPreamble);
+  for (const auto& [name, built_with] : kFusedHeaders) {
+    std::error_code absent;
+    text += exists(kit_include / name, absent) ? read_file(kit_include / name) : built_with;
+  }
+  return digest_of(text);
+}
+
 }  // namespace
 
 class KernelSet::Sources {
  public:
-  Sources(const Graph& graph, int cpu_level) : by_node(graph.nodes.size()) {
+  Sources(const Graph& graph, int cpu_level, const std::filesystem::path& kit_include)
+      : by_node(graph.nodes.size()) {
+    const std::string setting = setting_for(kit_include);
     for (std::size_t at = 0; at < graph.nodes.size(); ++at) {
       if (!std::holds_alternative<Fused>(graph.nodes[at].work)) continue;
-      by_node[at] = generate_cpu_kernel(graph, graph.nodes[at], cpu_level);
+      by_node[at] = generate_cpu_kernel(graph, graph.nodes[at], cpu_level, setting);
       texts.try_emplace(by_node[at].symbol, std::exchange(by_node[at].text, {}));
     }
   }
 
   /// Shared evenly among files that can be compiled at the same time.
-  [[nodiscard]] std::vector<std::string> files() const {
+  [[nodiscard]] BuildRequest::Generated files() const {
+    BuildRequest::Generated code;
     std::size_t total = 0;
-    for (const auto& [symbol, text] : texts) total += text.size();
-    const std::size_t most =
-        std::min<std::size_t>(std::thread::hardware_concurrency(), texts.size());
-    std::vector<std::string> files(std::max<std::size_t>(std::min(total / kTextPerFile, most), 1),
-                                   std::string(kCpuPreamble));
     for (const auto& [symbol, text] : texts) {
-      *std::ranges::min_element(files, {}, &std::string::size) += text;
+      total += text.size();
+      code.identity += symbol;
     }
-    return files;
+    const std::size_t count = std::min({total / kTextPerFile, usable_cores(), texts.size()});
+    code.files.resize(std::max<std::size_t>(count, 1), std::string(kCpuPreamble));
+    for (const auto& [symbol, text] : texts) {
+      *std::ranges::min_element(code.files, {}, &std::string::size) += text;
+    }
+    return code;
   }
 
   std::vector<KernelSource> by_node;
@@ -56,10 +83,12 @@ class KernelSet::Sources {
 };
 
 bool KernelSet::attach(const Sources& sources, std::unique_ptr<const LibraryImage> image) {
+  for (const auto& [symbol, text] : sources.texts) {
+    if (!image->elf().exports.contains(symbol)) return false;
+  }
   library_ = std::make_shared<const SharedLibrary>(std::move(image));
   for (const KernelSource& source : sources.by_node) {
     void* address = library_->symbol(source.symbol);
-    if (address == nullptr && !source.symbol.empty()) return false;
     entries_.push_back({{reinterpret_cast<OpbridgeKernel>(address), true}, source.sizes});
   }
   return true;
@@ -69,23 +98,19 @@ std::optional<KernelSet> KernelSet::build(const Graph& graph,
                                           const std::filesystem::path& kit_include) {
   KernelSet set;
   set.cpu_level_ = cpu_level();
-  const Sources sources(graph, set.cpu_level_);
+  const Sources sources(graph, set.cpu_level_, kit_include);
   if (sources.texts.empty()) return set;
   if (!has_compiler()) return std::nullopt;
-  // No product is fused into a sum unless the code says so, and integers wrap, as PyTorch's do.
-  BuildRequest request{.kit_include = kit_include,
-                       .flags = {"-O2", "-fno-tree-vectorize", "-ffp-contract=off", "-fwrapv",
-                                 "-fno-exceptions", "-w"},
-                       .link_flags = {"-Wl,--as-needed", "-s"},
-                       .has_relative_flags = false};
-  for (const std::string& text : sources.files()) request.sources.push_back(cached_source(text));
-  if (!set.attach(sources, LibraryImage::read(build_module(request)))) {
+  BuildRequest request = request_for(kit_include);
+  request.generated = sources.files();
+  if (!set.attach(sources, LibraryImage::read(build_module(request), {}))) {
     refuse(graph.name, ": a generated kernel was not built, which is a bug in opbridge.");
   }
   return set;
 }
 
-std::optional<KernelSet> KernelSet::read(const Graph& graph, const Bundle& bundle) {
+std::optional<KernelSet> KernelSet::read(const Graph& graph, const Bundle& bundle,
+                                         const std::filesystem::path& kit_include) {
   if (!bundle.sections().contains(kTargetSection)) return std::nullopt;
   BinaryReader target(bundle.section(kTargetSection));
   const std::string built_for = target.name("the code's processor");
@@ -93,8 +118,11 @@ std::optional<KernelSet> KernelSet::read(const Graph& graph, const Bundle& bundl
   if (built_for != machine() || std::cmp_greater(level, cpu_level())) return std::nullopt;
   KernelSet set;
   set.cpu_level_ = static_cast<int>(level);
-  if (!set.attach(Sources(graph, set.cpu_level_), bundle.module(kModuleNumber)))
+  std::unique_ptr<const LibraryImage> image = bundle.module(kModuleNumber);
+  if (unmet_cpu_needs(*image) ||
+      !set.attach(Sources(graph, set.cpu_level_, kit_include), std::move(image))) {
     return std::nullopt;
+  }
   return set;
 }
 

@@ -25,9 +25,10 @@ class KernelSet {
   static std::optional<KernelSet> build(const Graph& graph,
                                         const std::filesystem::path& kit_include);
 
-  /// Empty unless the bundle has code for every kernel, and this processor can run it. Code that it
-  /// cannot run is never loaded.
-  static std::optional<KernelSet> read(const Graph& graph, const Bundle& bundle);
+  /// Empty unless the bundle has code for every kernel, made from the text, headers and flags that
+  /// `build` would use, and this processor can run it. Other code is never loaded.
+  static std::optional<KernelSet> read(const Graph& graph, const Bundle& bundle,
+                                       const std::filesystem::path& kit_include);
 
   /// As CudaKernelSet::build, for the graph's GPU.
   static std::optional<KernelSet> for_gpu(const Graph& graph, const Bundle* bundle);

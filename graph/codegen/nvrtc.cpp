@@ -3,10 +3,10 @@
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <array>
 #include <memory>
 
 #include "kernels/base/error.h"
+#include "kernels/base/fork_gate.h"
 #include "kernels/builder/compile_cache.h"
 #include "kernels/builder/process.h"
 
@@ -15,6 +15,7 @@ namespace {
 
 /// The one that PyTorch has loaded, if it has, since that suits the driver.
 void* nvrtc_library() {
+  const ForkGate gate;
   static void* const library = []() -> void* {
     for (const int only_if_loaded : {RTLD_NOLOAD, 0}) {
       for (const char* name : {"libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"}) {
@@ -89,8 +90,8 @@ bool has_nvrtc() { return nvrtc_library() != nullptr; }
 
 std::vector<std::string> compile_cuda(std::span<const std::string> sources, int capability) {
   const Target target(capability);
-  // No product is fused into a sum unless the code says so, as on the CPU.
-  std::array options{target.option.c_str(), "--std=c++17", "--fmad=false", "--disable-warnings"};
+  std::vector<const char*> options{target.option.c_str()};
+  options.insert(options.end(), kCudaOptions.begin(), kCudaOptions.end());
   int major = 0;
   int minor = 0;
   call_nvrtc("nvrtcVersion", &major, &minor);

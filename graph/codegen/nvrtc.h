@@ -1,11 +1,15 @@
 // NVIDIA's run-time compiler, which every CUDA build of PyTorch brings. It needs no GPU.
 #pragma once
 
+#include <array>
 #include <span>
 #include <string>
 #include <vector>
 
 namespace opbridge {
+
+/// No product is fused into a sum unless the code says so, as on the CPU.
+inline constexpr std::array kCudaOptions{"--std=c++17", "--fmad=false", "--disable-warnings"};
 
 [[nodiscard]] bool has_nvrtc();
 

@@ -137,6 +137,10 @@ std::shared_ptr<const Module> open_module(const fs::path& path) {
   return read_export(Source::open(path), path).open();
 }
 
+std::shared_ptr<const Module> open_module(const Source& file) {
+  return read_export(file, file.name()).open();
+}
+
 Factory open_bundle(const Source& source, const ProgramReaders& readers,
                     const Framework& framework) {
   return bundle_factory(source, readers, {}, framework);

@@ -48,6 +48,7 @@ struct GraphFiles {
 
 /// As Module::open, with any device code that TVM embedded in the library.
 [[nodiscard]] std::shared_ptr<const Module> open_module(const std::filesystem::path& path);
+[[nodiscard]] std::shared_ptr<const Module> open_module(const Source& file);
 
 /// The graph of a TVM system library that is linked into this process.
 [[nodiscard]] Factory open_system_graph(const std::string& prefix, const Framework& framework);

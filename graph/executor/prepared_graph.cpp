@@ -31,7 +31,8 @@ void wait_for_constants(const Graph& graph, const Host& host) {
 void warn_of_unfused_graphs(const Graph& graph, const Framework& framework, bool is_stored) {
   if (static std::atomic_flag said; said.test_and_set()) return;
   framework.warn(concat(
-      graph.name, is_stored ? ": it holds no code for this processor, and there" : ": there",
+      graph.name,
+      is_stored ? ": it holds no code for this processor and release, and there" : ": there",
       graph.device.device_type == kDLCPU
           ? " is no C++ compiler, so graphs will run unfused. Install one, or set CXX to its path."
           : " is no NVRTC, so graphs will run unfused. Put libnvrtc on the library path."));
@@ -52,7 +53,7 @@ std::shared_ptr<const PreparedGraph> prepare(Graph graph, const Framework& frame
     kernels = KernelSet::for_gpu(fused, bundle);
     wait_for_constants(graph, framework.host());
   } else {
-    if (bundle != nullptr) kernels = KernelSet::read(fused, *bundle);
+    if (bundle != nullptr) kernels = KernelSet::read(fused, *bundle, framework.kit_include());
     if (!kernels) kernels = KernelSet::build(fused, framework.kit_include());
   }
   if (!kernels) warn_of_unfused_graphs(graph, framework, bundle != nullptr);

@@ -1,17 +1,19 @@
 #include "kernels/builder/compile_cache.h"
 
 #include <fcntl.h>
-#include <unistd.h>
 
 #include <array>
-#include <cerrno>
-#include <cstdlib>
-#include <optional>
+#include <csignal>
+#include <cstring>
 #include <set>
 
 #include "kernels/base/digest.h"
+#include "kernels/base/draft.h"
 #include "kernels/base/error.h"
-#include "kernels/base/file.h"
+#include "kernels/builder/build_inputs.h"
+#include "kernels/builder/build_key.h"
+#include "kernels/builder/cache_folder.h"
+#include "kernels/builder/entry_lock.h"
 #include "kernels/builder/process.h"
 #include "kernels/builder/toolchain.h"
 
@@ -20,38 +22,64 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Holds an entry against other threads and processes. It is released by hand because a child
-/// forked meanwhile shares the descriptor.
-class EntryLock {
- public:
-  explicit EntryLock(const fs::path& path)
-      : file_(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600), path.string()) {
-    set(F_WRLCK);
-  }
-  EntryLock(const EntryLock&) = delete;
-  EntryLock& operator=(const EntryLock&) = delete;
-  ~EntryLock() { set(F_UNLCK); }
+constexpr std::size_t kDigestSize = 32;
 
- private:
-  void set(short type) const {
-    struct flock lock{};
-    lock.l_type = type;
-    while (fcntl(file_.descriptor(), F_OFD_SETLKW, &lock) != 0 && errno == EINTR) {
-    }
-  }
+/// `content`, after a digest that shows any damage to it.
+std::string sealed(const std::string& key, const std::string& content) {
+  return digest_of(key + content) + content;
+}
 
-  File file_;
-};
+/// Empty if the file is absent, unreadable or damaged.
+std::optional<std::string> read_sealed(const std::string& key, const fs::path& path) {
+  try {
+    const std::string stored = read_file(path);
+    std::string content = stored.substr(std::min(stored.size(), kDigestSize));
+    if (stored.starts_with(digest_of(key + content))) return content;
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it is a miss like any other.
+  }
+  return std::nullopt;
+}
+
+// An index is the module's digest, and then the record of its inputs.
+std::optional<Source> current_module(const fs::path& entry) {
+  const std::optional<std::string> index = read_sealed(entry.filename(), entry / "index");
+  if (!index || !inputs_are_unchanged(std::string_view(*index).substr(kDigestSize))) {
+    return std::nullopt;
+  }
+  const std::string digest = index->substr(0, kDigestSize);
+  try {
+    Source module = Source::open(entry / (digest + ".so"));
+    if (digest_of(module.read_all()) != digest) return std::nullopt;
+    CacheFolder::mark_used(entry);
+    return module;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+void run_compiler(const Command& command, const std::string& subject) {
+  const ProcessResult result = run_process(command);
+  if (result.succeeded) return;
+  std::string cause;
+  if (result.signal != 0) {
+    cause =
+        concat(" The compiler was killed by signal ", result.signal, " (", strsignal(result.signal),
+               ").", result.signal == SIGKILL ? " The system may have run out of memory." : "");
+  }
+  refuse(subject, ": the build failed.", cause, "\n", result.output,
+         "The command was: ", join(command, " "));
+}
 
 /// A folder that no other build uses, not even the orphaned compiler of a killed one.
 class ScratchFolder {
  public:
-  explicit ScratchFolder(const fs::path& parent) {
-    std::string name = (parent / "build-XXXXXX").string();
-    if (mkdtemp(name.data()) == nullptr) {
-      throw fs::filesystem_error("mkdtemp", parent, {errno, std::generic_category()});
+  explicit ScratchFolder(const fs::path& entry) : path_(draft_in(entry)) {
+    // Until it holds this, another process may remove the entry's folder.
+    std::error_code failed;
+    for (int tries = 0; tries < 10; ++tries) {
+      if (fs::create_directories(path_, failed)) return;
     }
-    path_ = name;
+    throw fs::filesystem_error("mkdir", path_, failed);
   }
   ScratchFolder(const ScratchFolder&) = delete;
   ScratchFolder& operator=(const ScratchFolder&) = delete;
@@ -62,124 +90,107 @@ class ScratchFolder {
 
   [[nodiscard]] fs::path operator/(const std::string& name) const { return path_ / name; }
 
+  void write(const std::string& name, const std::string& text) const {
+    const fs::path path = path_ / name;
+    File(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666), path).write(text);
+  }
+
  private:
   fs::path path_;
 };
 
-/// The paths in a Makefile rule, as compilers write it for -MMD with the target "x".
-std::vector<std::string> rule_inputs(const std::string& rule) {
-  std::vector<std::string> paths(1);
-  for (std::size_t at = rule.find(':') + 1; at < rule.size(); ++at) {
-    const char next = at + 1 < rule.size() ? rule[at + 1] : '\0';
-    if ((rule[at] == '\\' && (next == ' ' || next == '#')) || (rule[at] == '$' && next == '$')) {
-      paths.back() += rule[++at];
-    } else if (rule[at] == ' ' || rule[at] == '\n' || (rule[at] == '\\' && next == '\n')) {
-      paths.emplace_back();
-    } else {
-      paths.back() += rule[at];
+class Build {
+ public:
+  Build(const BuildRequest& request, const CacheFolder& cache, const fs::path& entry)
+      : request_(request),
+        cache_(cache),
+        entry_(entry),
+        scratch_(entry),
+        sources_(request.sources) {
+    scratch_.write("start", "");
+    if (!request.generated) return;
+    for (const std::string& text : request.generated->files) {
+      const std::string name = concat(digest_of(text), ".cpp");
+      scratch_.write(name, text);
+      sources_.push_back(scratch_ / name);
     }
   }
-  std::erase(paths, "");
-  return paths;
-}
 
-std::string key_of(const BuildRequest& request) {
-  std::ostringstream key;
-  const auto add = [&](const Command& command) {
-    for (const std::string& word : command) {
-      key << word << '\0';
-      // Covers the compiler, and any library that is named by its path.
-      std::error_code not_a_file;
-      const std::uintmax_t size = fs::file_size(word, not_a_file);
-      if (!not_a_file) key << size << '@' << fs::last_write_time(word).time_since_epoch().count();
+  Source run() {
+    for (std::size_t at = 0; at < sources_.size(); ++at) {
+      objects_.push_back(scratch_ / concat(at, ".o"));
     }
-  };
-  for (const fs::path& source : request.sources) {
-    add(compile_command(request, source));
-    key << fs::absolute(source).string() << '\0' << digest_of(read_file(source));
+    run_on_all_cores(sources_.size(), [&](std::size_t at) { compile(sources_[at], objects_[at]); });
+    run_compiler(link_command(request_, objects_, scratch_ / "module"), sources_.front());
+    const std::string digest = digest_of(read_file(scratch_ / "module"));
+    const fs::path path = entry_ / (digest + ".so");
+    Source module(File(open((scratch_ / "module").c_str(), O_RDONLY | O_CLOEXEC), path));
+    if (const std::optional<std::string> inputs = record()) {
+      scratch_.write("index", sealed(entry_.filename(), digest + *inputs));
+      publish(path);
+    }
+    return module;
   }
-  add(link_command(request, {}, ""));
-  if (request.has_relative_flags &&
-      !(request.flags.empty() && request.cuda_flags.empty() && request.link_flags.empty())) {
-    key << fs::current_path().string();
-  }
-  for (const char* variable : {"CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH", "LIBRARY_PATH"}) {
-    if (const char* value = std::getenv(variable)) key << variable << '=' << value << '\0';
-  }
-  return digest_of(key.str());
-}
 
-// An index is NUL-terminated words: the module's digest, then each input's digest and path.
-std::optional<fs::path> current_module(const fs::path& entry) {
-  if (!fs::exists(entry / "index")) return std::nullopt;
-  std::istringstream index(read_file(entry / "index"));
-  const auto matches = [](const fs::path& path, const std::string& digest) {
-    return fs::is_regular_file(path) && digest_of(read_file(path)) == digest;
-  };
-  std::string digest;
-  std::getline(index, digest, '\0');
-  fs::path module = entry / (digest + ".so");
-  if (!matches(module, digest)) return std::nullopt;
-  for (std::string path; std::getline(index, digest, '\0') && std::getline(index, path, '\0');) {
-    if (!matches(path, digest)) return std::nullopt;
+ private:
+  void compile(const fs::path& source, const std::string& object) const {
+    Command command = compile_command(request_, source);
+    command.insert(command.end(), {"-MD", "-MT", "x", "-MF", object + ".d", "-c",
+                                   fs::absolute(source).string(), "-o", object});
+    run_compiler(command, source);
   }
-  return module;
-}
 
-void run(const Command& command, const std::string& subject) {
-  const ProcessResult result = run_process(command);
-  if (!result.succeeded) {
-    refuse(subject, ": the build failed.\n", result.output,
-           "The command was: ", join(command, " "));
+  [[nodiscard]] std::optional<std::string> record() const {
+    std::set<fs::path> files;
+    std::set<fs::path> folders;
+    for (std::size_t at = 0; at < sources_.size(); ++at) {
+      for (const fs::path& file : rule_inputs(read_file(objects_[at] + ".d"))) {
+        if (!is_draft(file.parent_path())) files.insert(file);
+      }
+      folders.merge(header_folders(compile_command(request_, sources_[at])));
+    }
+    return record_inputs(files, std::move(folders), scratch_ / "start");
   }
-}
 
-void compile_sources(const BuildRequest& request, const std::vector<std::string>& objects) {
-  run_on_all_cores(objects.size(), [&](std::size_t index) {
-    const fs::path& source = request.sources[index];
-    Command command = compile_command(request, source);
-    command.insert(command.end(), {"-MMD", "-MT", "x", "-MF", objects[index] + ".d", "-c",
-                                   fs::absolute(source).string(), "-o", objects[index]});
-    run(command, source.string());
-  });
-}
-
-fs::path build_entry(const BuildRequest& request, const fs::path& entry) {
-  for (const fs::directory_entry& item : fs::directory_iterator(entry)) {
-    std::error_code still_in_use;
-    if (item.is_directory()) fs::remove_all(item, still_in_use);  // A killed build left it.
+  void publish(const fs::path& module) const {
+    std::error_code ignored;
+    for (const fs::path& old : list_folder(entry_)) {
+      const bool is_outdated = old.extension() == ".so" && old != module;
+      const bool is_in_the_way = !is_draft(old) && fs::is_directory(old, ignored);
+      if (is_outdated || is_in_the_way) fs::remove_all(old, ignored);
+    }
+    fs::rename(scratch_ / "module", module);
+    fs::rename(scratch_ / "index", entry_ / "index");
+    if (request_.generated) keep_sources();
   }
-  const ScratchFolder scratch(entry);
-  const File index(open((scratch / "index").c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600),
-                   (scratch / "index").string());
-  const fs::file_time_type started = fs::last_write_time(scratch / "index");
 
-  std::vector<std::string> objects;
-  for (std::size_t at = 0; at < request.sources.size(); ++at) {
-    objects.push_back(scratch / concat(at, ".o"));
-  }
-  compile_sources(request, objects);
-  run(link_command(request, objects, scratch / "module.so"), request.sources.front().string());
-  const std::string digest = digest_of(read_file(scratch / "module.so"));
-  fs::path module = entry / (digest + ".so");
-  fs::rename(scratch / "module.so", module);
-
-  std::set<fs::path> inputs;
-  for (const std::string& object : objects) {
-    for (const std::string& path : rule_inputs(read_file(object + ".d"))) {
-      inputs.insert(fs::absolute(path));
+  void keep_sources() const {
+    const fs::path folder = cache_.path() / "sources";
+    std::error_code not_kept;
+    fs::create_directory(folder, not_kept);
+    for (const fs::path& source : sources_) {
+      fs::rename(source, folder / source.filename(), not_kept);
+      if (!not_kept) cache_.add(folder / source.filename());
     }
   }
-  index.write(digest + '\0');
-  for (const fs::path& input : inputs) {
-    // The compiler may have read other text than is there now, so the result is not recorded.
-    if (!fs::exists(input)) return module;
-    const std::string text = read_file(input);
-    const fs::file_time_type written = fs::last_write_time(input);
-    if (written > started && written <= fs::file_time_type::clock::now()) return module;
-    index.write(digest_of(text) + '\0' + input.string() + '\0');
-  }
-  fs::rename(scratch / "index", entry / "index");
+
+  const BuildRequest& request_;
+  const CacheFolder& cache_;
+  const fs::path& entry_;
+  ScratchFolder scratch_;
+  std::vector<fs::path> sources_;
+  std::vector<std::string> objects_;
+};
+
+Source build_entry(const BuildRequest& request, const CacheFolder& cache, const fs::path& entry) {
+  std::error_code reported_by_the_build;
+  // Counted now, since a build that fails leaves the folder too.
+  if (fs::create_directories(entry, reported_by_the_build)) cache.add(entry);
+  const EntryLock lock(entry / "lock");
+  if (auto module = current_module(entry)) return *module;
+  remove_abandoned_drafts(entry);
+  Source module = Build(request, cache, entry).run();
+  cache.add(entry);
   return module;
 }
 
@@ -190,55 +201,33 @@ fs::path build_entry(const BuildRequest& request, const fs::path& entry) {
 
 }  // namespace
 
-fs::path cache_folder() {
-  for (const auto& [variable, below] : {std::pair{"OPBRIDGE_CACHE_DIR", ""},
-                                        {"XDG_CACHE_HOME", "opbridge"},
-                                        {"HOME", ".cache/opbridge"}}) {
-    const char* value = std::getenv(variable);
-    if (value != nullptr && *value != '\0') return fs::absolute(value) / below;
-  }
-  refuse("there is no folder for the compile cache. Set OPBRIDGE_CACHE_DIR.");
-}
-
-fs::path cached_source(const std::string& text) {
-  fs::path path = cache_folder() / "sources" / (digest_of(text) + ".cpp");
-  try {
-    if (fs::exists(path) && read_file(path) == text) return path;
-    fs::create_directories(path.parent_path());
-  } catch (const fs::filesystem_error& error) {
-    refuse_cache(path, error);
-  }
-  replace_file(path, std::array<std::string_view, 1>{text});
-  return path;
-}
-
-// The file is the digest of its key and content, and then the content.
 std::string cached_bytes(const std::string& key, const std::function<std::string()>& make) {
-  const fs::path path = cache_folder() / "images" / digest_of(key);
+  const CacheFolder cache;
+  const fs::path path = cache.path() / "images" / digest_of(key);
+  if (std::optional<std::string> bytes = read_sealed(key, path)) {
+    CacheFolder::mark_used(path);
+    return std::move(*bytes);
+  }
   try {
-    const std::string stored = fs::exists(path) ? read_file(path) : "";
-    const std::size_t start = std::min(stored.size(), path.filename().string().size());
-    std::string bytes = stored.substr(start);
-    if (stored.starts_with(digest_of(key + bytes))) return bytes;
     fs::create_directories(path.parent_path());
   } catch (const fs::filesystem_error& error) {
     refuse_cache(path, error);
   }
   std::string bytes = make();
-  const std::string digest = digest_of(key + bytes);
-  replace_file(path, std::array<std::string_view, 2>{digest, bytes});
+  replace_file(path, std::array<std::string_view, 1>{sealed(key, bytes)}, OldDrafts::kLeave);
+  cache.add(path);
   return bytes;
 }
 
-fs::path build_module(const BuildRequest& request) {
-  if (request.sources.empty()) refuse("there is nothing to build. Give at least one source file.");
-  const fs::path entry = cache_folder() / key_of(request);
+Source build_module(const BuildRequest& request) {
+  if (request.sources.empty() && !request.generated) {
+    refuse("there is nothing to build. Give at least one source file.");
+  }
+  const CacheFolder cache;
+  const fs::path entry = cache.path() / key_of(request);
+  if (auto module = current_module(entry)) return *module;
   try {
-    if (auto module = current_module(entry)) return *module;
-    fs::create_directories(entry);
-    const EntryLock lock(entry / "lock");
-    if (auto module = current_module(entry)) return *module;
-    return build_entry(request, entry);
+    return build_entry(request, cache, entry);
   } catch (const fs::filesystem_error& error) {
     refuse_cache(entry, error);
   }

@@ -1,18 +1,28 @@
-// Builds sources into a kernel module, once per user and machine type.
+// Builds sources into a kernel module, once per cache and machine type.
 //
-// An entry is keyed by the sources' paths and text, the flags, the compilers and the CPU level, and
-// records the headers that were read. Processes that want the same entry take turns under a lock
-// that the system drops when its holder dies, and an entry appears only by renaming.
+// An entry is found by a key (build_key.h), and holds a module and an index of what that was made
+// from (build_inputs.h). Both are checked at every use, and appear only by renaming, so builders
+// may race or be killed. A hit needs no right to write.
 #pragma once
 
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
+
+#include "kernels/base/source.h"
 
 namespace opbridge {
 
 struct BuildRequest {
+  struct Generated {
+    /// The text of C++ files.
+    std::vector<std::string> files;
+    /// Stands for them in the key, so that it does not matter how the code is divided.
+    std::string identity;
+  };
+
   /// Files that end in .c, .cc, .cpp, .cxx or .cu.
   std::vector<std::filesystem::path> sources;
   /// The folder that holds `opbridge/` and `dlpack/`.
@@ -21,21 +31,16 @@ struct BuildRequest {
   std::vector<std::string> flags;
   std::vector<std::string> cuda_flags;
   std::vector<std::string> link_flags;
-  /// Whether a flag may hold a relative path, which makes the working directory part of the key.
-  bool has_relative_flags = true;
+  /// In place of `sources`. No flag may then hold a relative path.
+  std::optional<Generated> generated;
 };
-
-/// $OPBRIDGE_CACHE_DIR, or else opbridge in $XDG_CACHE_HOME or ~/.cache.
-[[nodiscard]] std::filesystem::path cache_folder();
-
-/// A C++ file in the cache that holds `text`, and is named after it.
-[[nodiscard]] std::filesystem::path cached_source(const std::string& text);
 
 /// What `make` gave for `key`, in this process or an earlier one. A damaged entry is made again.
 [[nodiscard]] std::string cached_bytes(const std::string& key,
                                        const std::function<std::string()>& make);
 
-/// Returns the module's path in the cache. Throws Error, with the compiler's output, on failure.
-[[nodiscard]] std::filesystem::path build_module(const BuildRequest& request);
+/// The module, open, since the cache may drop it at any time. Its name is its path there. Throws
+/// Error, with the compiler's output, on failure.
+[[nodiscard]] Source build_module(const BuildRequest& request);
 
 }  // namespace opbridge

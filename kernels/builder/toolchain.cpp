@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <iterator>
 
 #include "kernels/base/cpu.h"
 #include "kernels/base/error.h"
@@ -13,8 +12,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool is_cuda(const fs::path& source) { return source.extension() == ".cu"; }
-
 void append(Command& command, const Command& more) {
   command.insert(command.end(), more.begin(), more.end());
 }
@@ -23,14 +20,12 @@ void append(Command& command, const Command& more) {
 Command compiler(const char* variable, const std::string& default_name) {
   const char* setting = std::getenv(variable);
   const std::string name = setting == nullptr || *setting == '\0' ? default_name : setting;
-  if (const auto program = find_program(name)) return {program->string()};
-  std::istringstream words(name);
-  Command command(std::istream_iterator<std::string>(words), {});
-  const auto program = command.empty() ? std::nullopt : find_program(command.front());
-  if (!program) {
+  Command command = find_programs(name).empty() ? split_at(name, " \t\n") : Command{name};
+  const auto programs = find_programs(command.empty() ? "" : command.front());
+  if (programs.empty()) {
     refuse("cannot find the compiler '", name, "'. Install it, or set ", variable, " to its path.");
   }
-  command.front() = program->string();
+  command.front() = programs.front().string();
   return command;
 }
 
@@ -39,7 +34,29 @@ Command cuda_compiler() {
   return compiler("CUDACXX", home == nullptr ? "nvcc" : concat(home, "/bin/nvcc"));
 }
 
+Command common_c_flags() {
+  // -Bsymbolic at the link does what hidden visibility would, and leaves plain kernels exported.
+  return {"-O3", "-fPIC", "-fno-semantic-interposition", "-fno-math-errno"};
+}
+
+Command target_flags([[maybe_unused]] const fs::path& kit_include) {
+#ifdef __x86_64__
+  return {cpu_level() == 1 ? "-march=x86-64" : concat("-march=x86-64-v", cpu_level()), "-include",
+          kit_include / "opbridge/detail/cpu_needs.h"};
+#else
+  return {};
+#endif
+}
+
 }  // namespace
+
+bool is_cuda(const fs::path& source) { return source.extension() == ".cu"; }
+
+Command common_cpp_flags() {
+  Command flags = common_c_flags();
+  append(flags, {"-std=c++20", "-fvisibility-inlines-hidden"});
+  return flags;
+}
 
 bool has_compiler() {
   try {
@@ -55,17 +72,16 @@ Command compile_command(const BuildRequest& request, const fs::path& source) {
     refuse(source.string(), ": a source must end in .c, .cc, .cpp, .cxx or .cu.");
   }
   Command command = is_cuda(source) ? cuda_compiler() : compiler("CXX", "c++");
-  append(command, {"-O3", "-I", request.kit_include.string()});
+  append(command, {"-I", request.kit_include.string()});
   if (is_cuda(source)) {
-    append(command, {"-std=c++20", "-Xcompiler=-fPIC,-fvisibility=hidden"});
+    append(command, {"-O3", "-std=c++20",
+                     "-Xcompiler=-fPIC,-fno-semantic-interposition,-fvisibility-inlines-hidden"});
     append(command, request.cuda_flags);
     return command;
   }
-  append(command, type == ".c" ? Command{"-x", "c"} : Command{"-std=c++20"});
-  // -Bsymbolic at the link does what hidden visibility would, and leaves plain kernels exported.
-  append(command, {"-fPIC", "-fno-semantic-interposition", "-fno-math-errno"});
-  if (type != ".c") command.emplace_back("-fvisibility-inlines-hidden");
-  if (cpu_level() > 1) command.push_back(concat("-march=x86-64-v", cpu_level()));
+  if (type == ".c") append(command, {"-x", "c"});
+  append(command, type == ".c" ? common_c_flags() : common_cpp_flags());
+  append(command, target_flags(request.kit_include));
   append(command, request.flags);
   return command;
 }

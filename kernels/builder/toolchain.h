@@ -5,11 +5,15 @@
 #include <string>
 #include <vector>
 
+#include "kernels/builder/command.h"
 #include "kernels/builder/compile_cache.h"
 
 namespace opbridge {
 
-using Command = std::vector<std::string>;
+[[nodiscard]] bool is_cuda(const std::filesystem::path& source);
+
+/// The flags that every C++ source gets on any machine, before those of the request.
+[[nodiscard]] Command common_cpp_flags();
 
 /// Whether the C++ compiler that `compile_command` would name is there.
 [[nodiscard]] bool has_compiler();

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from opbridge._cuda_architectures import architecture_flags
 from opbridge._installation import include_dir
 from opbridge._native import Op
 from opbridge._op import document, op_named
@@ -53,30 +54,22 @@ def load_source(
     """Build C, C++ and CUDA files into one module, or find it in the cache, and ``load`` it.
 
     ``flags`` go to the C++ compiler, ``cuda_flags`` to nvcc and ``link_flags`` to the link, one
-    argument to an item. A change to a source, a header or a flag builds again.
+    argument to an item. A change to a source, a header, a flag or the compiler builds again.
     """
     if any(isinstance(words, str) for words in (flags, cuda_flags, link_flags)):
         raise TypeError("load_source: give flags as a list of strings, such as ['-O2', '-g'].")
-    listed = [sources] if isinstance(sources, str | os.PathLike) else sources
-    paths = [os.fsencode(source) for source in listed]
+    paths = _encoded([sources] if isinstance(sources, str | bytes | os.PathLike) else sources)
     has_cuda = any(path.endswith(b".cu") for path in paths)
-    cuda_flags = [*_architecture_flags(), *cuda_flags] if has_cuda else []
-    built = torch.ops.opbridge._build_module(
-        paths, include_dir(), list(flags), cuda_flags, list(link_flags)
+    cuda_flags = [*architecture_flags(cuda_flags), *cuda_flags] if has_cuda else []
+    signatures = torch.ops.opbridge._load_source(
+        paths,
+        os.fsencode(include_dir()),
+        *map(_encoded, (flags, cuda_flags, link_flags)),
+        namespace,
+        None if ops is None else dict(ops),
     )
-    return load(built, namespace=namespace, ops=ops)
+    return Library(namespace, signatures)
 
 
-def _architecture_flags() -> list[str]:
-    """For TORCH_CUDA_ARCH_LIST, or else for this machine's GPUs, or else for sm_80 and later."""
-    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split()
-    if not wanted:
-        capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
-        wanted = sorted({f"{major}.{minor}" for major, minor in capabilities}) or ["8.0+PTX"]
-    flags = []
-    for name in wanted:
-        number = name.removesuffix("+PTX").replace(".", "")
-        flags.append(f"-gencode=arch=compute_{number},code=sm_{number}")
-        if name.endswith("+PTX"):
-            flags.append(f"-gencode=arch=compute_{number},code=compute_{number}")
-    return flags
+def _encoded(words: Iterable[StrPath]) -> list[bytes]:
+    return [os.fsencode(word) for word in words]

@@ -96,7 +96,7 @@ def test_errors_name_the_cause(project, monkeypatch):
     refuses([], "nothing to build")
     refuses(project / "absent.cpp", "absent.cpp: cannot open it")
     refuses(project / "the amount.h", "must end in")
-    assert not list(project.glob("cache/*/build-*"))
+    assert not list(project.glob("cache/*/.opbridge-*"))
     monkeypatch.setenv("OPBRIDGE_CACHE_DIR", str(project / "shift.cpp"))
     refuses(project / "shift.cpp", "Set OPBRIDGE_CACHE_DIR")
     monkeypatch.setenv("CXX", "no-such-compiler")
