@@ -140,6 +140,8 @@ def test_the_cache_drops_what_has_gone_unused_for_longest(tmp_path, cache, links
     foreign = [written(cache / name, "kept") for name in ("notes", "a" * 32, "b" * 32 + "/data")]
     favourite, first = bulky(tmp_path, 0), built(bulky(tmp_path, 1))
     for number in range(2, 8):
+        for entry in cache.iterdir():  # Uses within one tick of the file system's clock would tie.
+            os.utime(entry, (0, entry.stat().st_mtime - 60))
         built(favourite)
         built(bulky(tmp_path, number))
         assert sum(path.stat().st_size for path in cache.rglob("*")) <= 2**20
