@@ -36,8 +36,8 @@ class MLP(nn.Module):
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Every sequence here starts at position 0, so all share the first one's angles."""
-    return ops.rope(query, cos[0], sin[0]), ops.rope(key, cos[0], sin[0])
+    """The angles are [B, T, D], where B is 1 unless each sequence has its own position ids."""
+    return ops.rope(query, cos, sin), ops.rope(key, cos, sin)
 
 
 def swap_layers(model: Any) -> None:

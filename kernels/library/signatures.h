@@ -31,14 +31,15 @@ inline constexpr const char* kRmsNormBackward =
     " -> (grad_x: T[..., D], grad_weight: T[D]) @align(1)";
 
 inline constexpr const char* kRope =
-    "rope(x: T[..., H, S, 2*P], cos: T[S, 2*P], sin: T[S, 2*P]) -> (y: T[..., H, S, 2*P])"
-    " @rowwise @strided(x) @align(1)";
+    "rope(x: T[..., H, S, 2*P], cos: T[..., S, 2*P], sin: T[..., S, 2*P]) -> (y: T[..., H, S, 2*P])"
+    " @broadcast @rowwise @strided(x, cos, sin) @align(1)";
 inline constexpr const char* kRopeBackward =
-    "rope_backward(grad_y: T[..., H, S, 2*P], cos: T[S, 2*P], sin: T[S, 2*P])"
-    " -> (grad_x: T[..., H, S, 2*P]) @rowwise @strided(grad_y) @align(1)";
+    "rope_backward(grad_y: T[..., H, S, 2*P], cos: T[..., S, 2*P], sin: T[..., S, 2*P])"
+    " -> (grad_x: T[..., H, S, 2*P]) @broadcast @rowwise @strided(grad_y, cos, sin) @align(1)";
 inline constexpr const char* kRopeBackwardBackward =
-    "rope_backward_backward(grad_grad_x: T[..., H, S, 2*P], cos: T[S, 2*P], sin: T[S, 2*P])"
-    " -> (grad_grad_y: T[..., H, S, 2*P]) @rowwise @strided(grad_grad_x) @align(1)";
+    "rope_backward_backward(grad_grad_x: T[..., H, S, 2*P], cos: T[..., S, 2*P],"
+    " sin: T[..., S, 2*P]) -> (grad_grad_y: T[..., H, S, 2*P])"
+    " @broadcast @rowwise @strided(grad_grad_x, cos, sin) @align(1)";
 
 // A row's softmax is exp(logit - softmax[0]) * softmax[1]. One log-sum-exp would lose the small
 // term beside a large logit. For an ignored row, softmax[1] is its whole gradient: zero, or NaN

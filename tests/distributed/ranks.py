@@ -163,6 +163,8 @@ def rows_stay_on_their_ranks():
     assert_matches_unsharded(ops.swiglu, [leaf(5, 4), leaf(5, 4)], [None, 1], local=True)
     assert_matches_unsharded(ops.vadd, [leaf(5, 4), torch.randn(1, 4)], [0, None], local=True)
     assert_matches_unsharded(ops.vadd, [leaf(5, 4), leaf(4)], [0, None], local=True)
+    for angles in torch.randn(2, 3, 4), torch.randn(2, 5, 3, 4):
+        assert_matches_unsharded(ops.rope, [leaf(5, 2, 3, 4), *angles], [0, None, None], local=True)
 
 
 @scenario

@@ -19,7 +19,7 @@ REFERENCES = {
     "rms_norm": lambda x, weight, eps=1e-6: (
         x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
     ),
-    "rope": lambda x, cos, sin: x * cos + rotate_half(x) * sin,
+    "rope": lambda x, cos, sin: x * cos.unsqueeze(-3) + rotate_half(x) * sin.unsqueeze(-3),
     "cross_entropy": lambda logits, target, ignore_index=-100: F.cross_entropy(
         logits.reshape(target.numel(), logits.shape[-1]),
         target.flatten(),

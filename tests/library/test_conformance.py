@@ -19,7 +19,7 @@ def sample(name, device, dtype):
         "vadd": (leaf(3, 1, 5), leaf(2, 5)),
         "swiglu": (leaf(3, 5), leaf(3, 5)),
         "rms_norm": (leaf(2, 3, 5), leaf(5), 1e-3),
-        "rope": (leaf(2, 2, 3, 4), fixed(3, 4), fixed(3, 4)),
+        "rope": (leaf(2, 2, 3, 4), fixed(2, 3, 4), fixed(3, 4)),
         "cross_entropy": (leaf(2, 2, 5), torch.tensor([[4, -100], [0, 2]], device=device)),
         "adamw_step_": (fixed(7), fixed(7), fixed(7), fixed(7).abs(), 3),
     }[name]

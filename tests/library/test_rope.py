@@ -27,6 +27,24 @@ def test_layouts(layout, randn):
         check("rope", x, cos, sin, gradients=1, layout=layout)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_angles_for_each_sequence(layout, randn):
+    for x, cos, sin in [
+        ([3], [3], [3]),
+        ([3], [1], [1]),
+        ([3], [], [3]),
+        ([2, 3], [2, 3], [3]),
+        ([0], [0], [0]),
+    ]:
+        angles = randn(*cos, 70, 32), randn(*sin, 70, 32)
+        check("rope", randn(*x, 3, 70, 32), *angles, gradients=1, layout=layout)
+
+
+def test_angles_for_another_batch_are_refused():
+    with pytest.raises(RuntimeError, match=r"rope: 'cos' has shape \[3, 5, 4\]"):
+        ops.rope(torch.ones(2, 3, 5, 4), torch.ones(3, 5, 4), torch.ones(3, 5, 4))
+
+
 def test_heads_split_from_a_projection(randn):
     x = randn(2, 19, 3, 5, 32)[:, :, 1].transpose(1, 2)
     check("rope", x, randn(19, 32), randn(19, 32), gradients=1)

@@ -8,10 +8,10 @@ namespace opbridge::library {
 namespace {
 
 /// Maps each pair (x[i], x[pairs + i]) of the rows [first, last) through a 2 x 2 matrix, or through
-/// its transpose. `ahead` is the distance in `x` to the next head.
+/// its transpose. `ahead` is the distance in `x` to the next head. The angles' rows are compact.
 template <bool Transposed, class T>
-[[gnu::flatten]] void rotate_rows(StridedIn<T, 2> x, In<T, 2> cos, In<T, 2> sin, Out<T, 2> y,
-                                  int64_t first, int64_t last, int64_t ahead) {
+[[gnu::flatten]] void rotate_rows(StridedIn<T, 2> x, StridedIn<T, 2> cos, StridedIn<T, 2> sin,
+                                  Out<T, 2> y, int64_t first, int64_t last, int64_t ahead) {
   const int64_t pairs = x.size(1) / 2;
   Gatherer<T> gather[2];
   for (int64_t begin = 0; begin < pairs; begin += Gatherer<T>::kCapacity) {
@@ -19,8 +19,8 @@ template <bool Transposed, class T>
     for (int64_t row = first; row < last; ++row) {
       const T* low = gather[0](&x(row, begin), x.stride(1), count);
       const T* high = gather[1](&x(row, pairs + begin), x.stride(1), count);
-      const T* cosines = &cos(row, begin);
-      const T* sines = &sin(row, begin);
+      const T* cosines = &cos(row, 0) + begin;
+      const T* sines = &sin(row, 0) + begin;
       T* to = &y(row, begin);
       for_each_vector<T>(0, count, [&](auto at) {
         at.prefetch(low, ahead);
@@ -36,8 +36,27 @@ template <bool Transposed, class T>
   }
 }
 
+/// Every head reads the angles, so those with gaps in their rows are copied once.
+template <class T>
+StridedIn<T, 3> with_compact_rows(Context context, StridedIn<T, 3> angles) {
+  if (angles.stride(2) == 1) return angles;
+  const bool shared = angles.stride(0) == 0;
+  const int64_t sizes[] = {angles.size(0), angles.size(1), angles.size(2)};
+  const int64_t strides[] = {shared ? 0 : sizes[1] * sizes[2], sizes[2], 1};
+  const int64_t rows = (shared ? 1 : sizes[0]) * sizes[1];
+  T* copy = context.workspace<T>(rows * sizes[2]);
+  for (int64_t row = 0; row < rows; ++row) {
+    const StridedIn<T, 1> from = angles[row / sizes[1]][row % sizes[1]];
+    for (int64_t i = 0; i < sizes[2]; ++i) copy[row * sizes[2] + i] = from[i];
+  }
+  return {copy, sizes, strides};
+}
+
 template <class T, bool Transposed = false>
-void rope(Context context, StridedIn<T, 4> x, In<T, 2> cos, In<T, 2> sin, Out<T, 4> y) {
+void rope(Context context, StridedIn<T, 4> x, StridedIn<T, 3> cos, StridedIn<T, 3> sin,
+          Out<T, 4> y) {
+  cos = with_compact_rows(context, cos);
+  sin = with_compact_rows(context, sin);
   const int64_t heads = x.size(1);
   const int64_t length = x.size(2);
   const int64_t width = x.size(3);
@@ -51,7 +70,7 @@ void rope(Context context, StridedIn<T, 4> x, In<T, 2> cos, In<T, 2> sin, Out<T,
       const int64_t head = item % heads;
       const int64_t first = item / heads % tiles * kTile;
       const int64_t batch = item / heads / tiles;
-      rotate_rows<Transposed>(x[batch][head], cos, sin, y[batch][head], first,
+      rotate_rows<Transposed>(x[batch][head], cos[batch], sin[batch], y[batch][head], first,
                               smaller(first + kTile, length), x.stride(1));
     }
   });

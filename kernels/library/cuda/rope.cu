@@ -1,6 +1,8 @@
 // Rotary position embedding on CUDA.
 #include <opbridge/cuda.h>
 
+#include <type_traits>
+
 #include "counts.h"
 #include "signatures.h"
 
@@ -14,7 +16,8 @@ constexpr int kHeads = 4;
 /// Maps each pair (x[i], x[pairs + i]) through a 2 x 2 matrix, or through its transpose.
 template <class T, int N>
 __global__ void __launch_bounds__(kThreads)
-    rope_kernel(StridedIn<T, 4> x, In<T, 2> cos, In<T, 2> sin, Out<T, 4> y, bool transposed) {
+    rope_kernel(StridedIn<T, 4> x, StridedIn<T, 3> cos, StridedIn<T, 3> sin, Out<T, 4> y,
+                bool transposed) {
   using Pack = cuda::Pack<T, N>;
   const int64_t pairs = x.size(3) / 2;
   const int64_t groups = divide_up(x.size(1), kHeads);
@@ -35,10 +38,10 @@ __global__ void __launch_bounds__(kThreads)
     a[head] = Pack::load(&x(batch, first + head, at, low));
     b[head] = Pack::load(&x(batch, first + head, at, high));
   }
-  const Pack cos_low = Pack::load(&cos(at, low));
-  const Pack cos_high = Pack::load(&cos(at, high));
-  const Pack sin_low = Pack::load(&sin(at, transposed ? high : low));
-  const Pack sin_high = Pack::load(&sin(at, transposed ? low : high));
+  const Pack cos_low = Pack::load(&cos(batch, at, low));
+  const Pack cos_high = Pack::load(&cos(batch, at, high));
+  const Pack sin_low = Pack::load(&sin(batch, at, transposed ? high : low));
+  const Pack sin_high = Pack::load(&sin(batch, at, transposed ? low : high));
   const Wide<T> sign = transposed ? -1 : 1;
 #pragma unroll
   for (int head = 0; head < kHeads; ++head) {
@@ -55,16 +58,24 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+/// Whether each row is compact, and starts where a pack may.
+template <class T, int Rank, bool IsStrided>
+bool has_packed_rows(const Tensor<T, Rank, IsStrided>& x) {
+  using Pack = cuda::Pack<std::remove_const_t<T>>;
+  bool packed = x.stride(Rank - 1) == 1 && Pack::is_aligned(x.data());
+  for (int axis = 0; axis < Rank - 1; ++axis) {
+    packed &= x.size(axis) == 1 || x.stride(axis) % Pack::kSize == 0;
+  }
+  return packed;
+}
+
 template <class T, bool Transposed = false>
-void rope(Context context, StridedIn<T, 4> x, In<T, 2> cos, In<T, 2> sin, Out<T, 4> y) {
+void rope(Context context, StridedIn<T, 4> x, StridedIn<T, 3> cos, StridedIn<T, 3> sin,
+          Out<T, 4> y) {
   using Pack = cuda::Pack<T>;
   const int64_t pairs = x.size(3) / 2;
-  bool packs = pairs % Pack::kSize == 0 && x.stride(3) == 1 && Pack::is_aligned(x.data()) &&
-               Pack::is_aligned(cos.data()) && Pack::is_aligned(sin.data()) &&
-               Pack::is_aligned(y.data());
-  for (int axis = 0; axis < 3; ++axis) {
-    packs &= x.size(axis) == 1 || x.stride(axis) % Pack::kSize == 0;
-  }
+  const bool packs = pairs % Pack::kSize == 0 && has_packed_rows(x) && has_packed_rows(cos) &&
+                     has_packed_rows(sin) && has_packed_rows(y);
   const int64_t rows = x.size(0) * divide_up(x.size(1), kHeads) * x.size(2);
   cuda::launch(context, packs ? rope_kernel<T, Pack::kSize> : rope_kernel<T, 1>,
                cuda::cover(rows * (packs ? pairs / Pack::kSize : pairs), kThreads), x, cos, sin, y,
