@@ -75,6 +75,20 @@ void times(tvm::ffi::TensorView a, tvm::ffi::TensorView b, tvm::ffi::TensorView 
 """
 
 
+# The variable makes it look like a library from TVM 0.7 to 0.9, whose kernels assume 128 bytes.
+PACKED = """
+#include <opbridge/abi.h>
+const char __tvm_main__[] = "times";
+
+int times(OpbridgeValue* values) {
+  const DLTensor *a = values[0].pointer, *b = values[1].pointer, *c = values[2].pointer;
+  const float *p = a->data, *q = b->data;
+  for (int64_t i = 0; i < c->shape[0]; ++i) ((float*)c->data)[i] = p[i] * q[i];
+  return 0;
+}
+"""
+
+
 def build_ours(folder: Path) -> tuple[opbridge.Library, float]:
     (folder / "mul.cpp").write_text(OURS)
     seconds = []
@@ -158,6 +172,33 @@ def report_ffi() -> None:
     )
 
 
+def report_packed() -> None:
+    signature = "(a: float32[N], b: float32[N]) -> (c: float32[N])"
+    routes: dict[str, Any] = {"`torch.mul`": torch.mul}
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "times.c")
+        source.write_text(PACKED)
+        for name, decorator in ("With `@align(64)`", " @align(64)"), ("Without it", ""):
+            ops = {"times": signature + decorator}
+            routes[name] = opbridge.load_source(
+                source, namespace=f"old{len(routes)}", ops=ops
+            ).times
+
+    memory, columns = torch.randn(128), []
+    for remainder in 0, 64:
+        first = (remainder - memory.data_ptr()) % 128 // 4
+        a, b = memory[first:][:8], memory[first + 32 :][:8]
+        for op in routes.values():
+            torch.testing.assert_close(op(a, b), a * b)
+        works = {name: functools.partial(op, a, b) for name, op in routes.items()}
+        columns.append(compare(works, rounds=41, round_seconds=0.01))
+    print_table(
+        "One call of a kernel that may be from TVM 0.7 to 0.9 (µs)",
+        ["Route", "Inputs aligned to 128 bytes", "Only to 64"],
+        [[name, *(column[name] * 1e6 for column in columns)] for name in routes],
+    )
+
+
 def report_cuda() -> None:
     a, b = torch.randn(2, 8, device="cuda")
     routes: dict[str, Any] = {
@@ -208,6 +249,7 @@ def report_cpu() -> None:
         [[our_seconds, their_seconds, their_seconds / our_seconds]],
     )
     report_ffi()
+    report_packed()
 
 
 def main() -> None:

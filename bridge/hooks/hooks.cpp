@@ -47,6 +47,12 @@ bool run(Script& script, const std::string& state) {
 
 }  // namespace
 
+std::string hook_sources() {
+  std::string all;
+  for (const Script& script : scripts) all += script.source;
+  return all;
+}
+
 void run_hooks(const std::function<std::string()>& state) {
   if (Py_IsInitialized == nullptr || Py_IsInitialized() == 0) return;
   const int gil = PyGILState_Ensure();

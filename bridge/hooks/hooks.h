@@ -13,4 +13,7 @@ namespace opbridge {
 /// GIL, so that of two racing loads the later one wins.
 void run_hooks(const std::function<std::string()>& state);
 
+/// The text of all the scripts.
+[[nodiscard]] std::string hook_sources();
+
 }  // namespace opbridge

@@ -8,8 +8,7 @@
 namespace opbridge {
 namespace {
 
-/// The largest alignment that a signature can ask for.
-constexpr std::int64_t kGuardBytes = 4096;
+constexpr std::int64_t kGuardBytes = kMaxAlignment;
 
 /// The same region of another copy of its memory.
 at::Tensor same_region(const at::Tensor& memory, const at::Tensor& region) {

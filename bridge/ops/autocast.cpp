@@ -3,6 +3,7 @@
 
 #include "bridge/host/convert.h"
 #include "bridge/ops/operator.h"
+#include "bridge/ops/storage.h"
 
 namespace opbridge {
 namespace {
@@ -40,23 +41,40 @@ std::optional<c10::ScalarType> target_type(const Invocation& call, const Paramet
   return asked || declared == c10::kFloat ? std::optional(declared) : std::nullopt;
 }
 
+bool is_autocast(const at::Tensor& tensor) {
+  return (tensor.is_cpu() || tensor.is_cuda()) && is_narrowable(tensor.scalar_type()) &&
+         at::autocast::is_autocast_enabled(tensor.device().type());
+}
+
+at::Tensor cast_input(const Invocation& call, const Parameter& parameter,
+                      const at::Tensor& tensor) {
+  if (parameter.mut || !is_autocast(tensor)) return tensor;
+  const c10::DeviceType device = tensor.device().type();
+  const auto type = target_type(call, parameter, at::autocast::get_autocast_dtype(device));
+  if (!type) return tensor;
+  if (const at::Tensor& held = innermost(tensor); has_own_memory(held))
+    check_storage(call.definition.name, parameter, held);
+  const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
+  return at::autocast::cached_cast(*type, tensor, device);
+}
+
 }  // namespace
 
-void run_autocast(const Invocation& call) {
-  const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
+void autocast_inputs(const Invocation& call) {
+  if (c10::impl::tls_local_dispatch_key_set().excluded_.isSupersetOf(c10::autocast_dispatch_keyset))
+    return;
   std::vector<c10::IValue> cast(call.inputs().begin(), call.inputs().end());
   for (std::size_t index = 0; index < cast.size(); ++index) {
-    const Parameter& parameter = call.signature().parameters[index];
-    if (parameter.mut) continue;
     cast[index] = map_tensors(cast[index], [&](const at::Tensor& tensor) {
-      if (!is_narrowable(tensor.scalar_type()) || (!tensor.is_cpu() && !tensor.is_cuda()))
-        return tensor;
-      const c10::DeviceType device = tensor.device().type();
-      const auto type = target_type(call, parameter, at::autocast::get_autocast_dtype(device));
-      return type ? at::autocast::cached_cast(*type, tensor, device) : tensor;
+      return cast_input(call, call.signature().parameters[index], tensor);
     });
   }
   std::move(cast.begin(), cast.end(), call.inputs().begin());
+}
+
+void run_autocast(const Invocation& call) {
+  autocast_inputs(call);
+  const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
   call.handle.callBoxed(call.stack);
 }
 

@@ -58,7 +58,7 @@ class WrittenInputs {
       if (parameter.nograd) return;
       if (!parameter.mut) {
         sources_.push_back(tensor);
-      } else if (tensor.is_floating_point() || tensor.is_complex()) {
+      } else if (is_inexact(tensor)) {
         auto* view = torch::autograd::impl::get_view_autograd_meta(tensor);
         if (view != nullptr && view->has_bw_view()) torch::autograd::handle_view_on_rebase(view);
         written_.emplace_back(&parameter, tensor);

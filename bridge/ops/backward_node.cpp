@@ -50,8 +50,7 @@ void BackwardNode::attach(std::span<const c10::IValue> outputs) {
       continue;
     }
     const std::uint32_t number = add_input_metadata(*output);
-    if (!signature.parameters[signature.input_count + index].nograd &&
-        (output->is_floating_point() || output->is_complex())) {
+    if (!signature.parameters[signature.input_count + index].nograd && is_inexact(*output)) {
       torch::autograd::impl::set_gradient_edge(*output, {self(), number});
     }
   }

@@ -1,8 +1,10 @@
 // The vmap rule of every op: one call where `@rowwise` allows it, and otherwise a loop.
 #include <ATen/functorch/PlumbingHelper.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/stack.h>
+#include <ATen/ops/real.h>
 
+#include "bridge/ops/batch_loop.h"
 #include "bridge/ops/bound_call.h"
 
 namespace opbridge {
@@ -34,7 +36,7 @@ class BatchedCall {
     });
     if (one_call) return run_as_rows();
     const std::int64_t count = size_.guard_int(__FILE__, __LINE__);
-    return count == 0 ? empty_results() : run_in_loop(count);
+    return count == 0 ? empty_results() : run_in_loop(call_, level_, count);
   }
 
  private:
@@ -42,10 +44,8 @@ class BatchedCall {
     return at::functorch::isBatchedAtLevel(tensor, level_);
   }
 
-  /// With the batch axis first.
   [[nodiscard]] at::Tensor unwrap(const at::Tensor& batched) const {
-    const auto [value, axis] = at::functorch::unwrapTensorAtLevel(batched, level_);
-    return value.movedim(axis.value_or(0), 0);
+    return batch_first(batched, level_);
   }
 
   [[nodiscard]] bool has_kernel_for_one_more_axis() const {
@@ -73,38 +73,29 @@ class BatchedCall {
     return stack;
   }
 
-  [[nodiscard]] torch::jit::Stack run_in_loop(std::int64_t count) const {
-    std::vector<std::vector<at::Tensor>> pieces(call_.handle.schema().returns().size());
-    for (std::int64_t item = 0; item < count; ++item) {
-      torch::jit::Stack stack;
-      for (const c10::IValue& input : call_.inputs()) {
-        stack.push_back(map_tensors(input, [&](const at::Tensor& tensor) {
-          return is_batched(tensor) ? unwrap(tensor).select(0, item) : tensor;
-        }));
-      }
-      call_.handle.callBoxed(stack);
-      for (std::size_t index = 0; index < stack.size(); ++index) {
-        if (const at::Tensor* piece = tensor_in(stack[index])) pieces[index].push_back(*piece);
-      }
-    }
-    torch::jit::Stack results;
-    for (const auto& list : pieces)
-      results.emplace_back(list.empty() ? at::Tensor() : at::stack(list));
-    return results;
-  }
-
   [[nodiscard]] torch::jit::Stack empty_results() const {
     torch::jit::Stack results;
     for (const Parameter& output : call_.outputs()) {
       if (!call_.returns(output)) continue;
-      results.emplace_back(at::Tensor());
-      if (!bound_->exists(output)) continue;
-      auto shape = bound_.shape_of(output);
-      shape.insert(shape.begin(), 0);
-      results.back() = at::empty_symint(
-          shape, at::TensorOptions(bound_.dtype_of(output)).device(bound_.device()));
+      results.emplace_back(bound_->exists(output) ? empty_result(output) : at::Tensor());
     }
     return results;
+  }
+
+  /// No kernel runs. It is made of no elements of each input, whose gradients are then zeros.
+  [[nodiscard]] at::Tensor empty_result(const Parameter& output) const {
+    const c10::ScalarType dtype = bound_.dtype_of(output);
+    std::vector<at::Tensor> parts{at::empty({0}, at::TensorOptions(dtype).device(bound_.device()))};
+    for_each_tensor(call_.inputs(), [&](std::size_t index, const at::Tensor& tensor) {
+      if (output.nograd || parameters_[index].nograd) return;
+      if (!is_inexact(parts[0]) || !is_inexact(tensor)) return;
+      const at::Tensor whole = is_batched(tensor) ? unwrap(tensor) : tensor;
+      const at::Tensor none = whole.unsqueeze(0).slice(0, 0, 0).flatten();
+      parts.push_back((c10::isComplexType(dtype) ? none : at::real(none)).to(dtype));
+    });
+    auto shape = bound_.shape_of(output);
+    shape.insert(shape.begin(), 0);
+    return at::cat(parts).reshape_symint(shape);
   }
 
   const Invocation& call_;
@@ -117,6 +108,7 @@ class BatchedCall {
 }  // namespace
 
 void run_batched(const Invocation& call) {
+  autocast_inputs(call);
   const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchBatched);
   const auto layer = at::functorch::maybeCurrentDynamicLayer();
   if (!layer) refuse(call.definition.name, ": an input has escaped from the vmap that batched it.");

@@ -28,6 +28,7 @@ struct SymbolicSizes {
            !a.sym_ge(b).guard_or_false(__FILE__, __LINE__);
   }
   static Int at_least_one(const Int& a) { return a.max(1); }
+  static std::int64_t known_or_one(const Int& a) { return a.maybe_as_int().value_or(1); }
 
   static std::optional<Int> apply(Extent::Op op, const Int& a, const Int& b) {
     using enum Extent::Op;

@@ -59,8 +59,10 @@ class Call final : private OutputAllocator {
       first_slots_[index] = slots_.size();
       const Parameter& input = signature_.parameters[index];
       for (const c10::IValue& item : items_of(inputs[index])) {
-        if (const at::Tensor* tensor = tensor_in(item))
-          slots_.emplace_back(input, *tensor, input.mut);
+        const at::Tensor* tensor = tensor_in(item);
+        if (tensor == nullptr) continue;
+        check_storage(call_.definition.name, input, *tensor);
+        slots_.emplace_back(input, *tensor, input.mut);
       }
     }
   }
@@ -84,8 +86,8 @@ class Call final : private OutputAllocator {
     const RealCall::Shape strides =
         output.like ? RealCall::strides_like(call_.inputs()[*output.like].toTensor())
                     : RealCall::Shape();
-    at::Tensor tensor =
-        allocate_tensor(bound_.shape_of(output), strides, bound_.dtype_of(output), bound_.device());
+    at::Tensor tensor = allocate_tensor(bound_.shape_of(output), strides, bound_.dtype_of(output),
+                                        bound_.device(), signature_.alignment);
     if (output.zeros) {
       const at::AutoDispatchBelowADInplaceOrView guard;
       tensor.zero_();

@@ -82,19 +82,25 @@ TORCH_LIBRARY_FRAGMENT(opbridge, library) {
 
 }  // namespace
 
-// A tensor with `...` is given as its count of other axes.
+// A tensor with `...` is given as its count of other axes. `present_with` has, for each output that
+// is optional, the position of the input that decides.
 Json describe_for_hooks(const Definition& definition, const Declaration& declaration) {
   const Signature& signature = definition.signature;
   Json op{{"name", declaration.schema.name()},
+          {"public", definition.name},
           {"sized_twin", declaration.sized_twin},
+          {"filled_twin", declaration.filled_twin},
           {"dynamic_count", signature.dynamic_variables.size()},
           {"broadcast", signature.broadcast},
           {"splits_rows", definition.splits_rows},
           {"inputs", Json::array()},
-          {"outputs", Json::array()}};
+          {"outputs", Json::array()},
+          {"present_with", Json::array()}};
   for (std::size_t index = 0; index < signature.parameters.size(); ++index) {
     const Parameter& parameter = signature.parameters[index];
     if (parameter.saved && !declaration.returns_saved) continue;
+    if (signature.is_output(index))
+      op["present_with"].push_back(parameter.optional ? Json(parameter.present_with) : nullptr);
     op[signature.is_output(index) ? "outputs" : "inputs"].push_back(
         parameter.leading ? Json(parameter.extents.size()) : nullptr);
   }

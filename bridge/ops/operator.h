@@ -91,6 +91,10 @@ inline const at::Tensor* tensor_in(const c10::IValue& value) {
   return value.isTensor() && value.toTensor().defined() ? &value.toTensor() : nullptr;
 }
 
+inline bool is_inexact(const at::Tensor& tensor) {
+  return tensor.is_floating_point() || tensor.is_complex();
+}
+
 /// The items of a list, or else the argument itself.
 inline c10::ArrayRef<c10::IValue> items_of(const c10::IValue& value) {
   return value.isList() ? value.toListRef() : c10::ArrayRef(value);
@@ -116,12 +120,19 @@ c10::IValue map_tensors(const c10::IValue& value, const Change& change) {
   return changed;
 }
 
-// The dispatcher's kernels, from the outermost in. Each has a file of its own.
+/// Casts the inputs as autocast says, if it is on. The kernels that come before `run_autocast` call
+/// it before they check dtypes. A second call changes nothing.
+void autocast_inputs(const Invocation& call);
+
+// The dispatcher's kernels, from the outermost in. docs/architecture.md names their files.
+void run_random_autocast(const Invocation& call);
 void run_random(const Invocation& call);
 void run_autocast(const Invocation& call);
 void run_batched(const Invocation& call);
 void run_autograd(const Invocation& call);
 void run_in_place(const Invocation& call);
+void run_resolved(const Invocation& call);
+void run_filled(const Invocation& call);
 void run_meta(const Invocation& call);
 void run_kernel(const Invocation& call);
 

@@ -37,4 +37,21 @@ void find_overlaps(const std::string& op, std::span<Slot> inputs) {
   }
 }
 
+std::vector<bool> inspect_memory(const Invocation& call) {
+  std::vector<Slot> slots;
+  bool can_tell = true;
+  for_each_tensor(call.inputs(), [&](std::size_t index, const at::Tensor& tensor) {
+    const Parameter& parameter = call.signature().parameters[index];
+    const Slot& slot = slots.emplace_back(parameter, innermost(tensor), parameter.mut);
+    can_tell &= has_own_memory(*slot.tensor);
+    if (can_tell) check_storage(call.definition.name, parameter, *slot.tensor);
+  });
+  std::vector<bool> overwritten(slots.size());
+  if (!call.signature().has_mut) return overwritten;
+  if (can_tell) find_overlaps(call.definition.name, slots);
+  for (std::size_t at = 0; at < slots.size(); ++at)
+    overwritten[at] = can_tell ? slots[at].overlaps : !slots[at].written;
+  return overwritten;
+}
+
 }  // namespace opbridge

@@ -48,9 +48,7 @@ std::vector<Signature> signatures_of(const Module& module, const std::optional<O
   std::vector<Signature> signatures;
   for (const auto& [name, text] : *ops) {
     Signature& signature = signatures.emplace_back(parse_signature(name, text));
-    if (signature.alignment == kAlignment) {
-      signature.alignment = tvm_alignment(module.library().image());
-    }
+    if (!signature.states_alignment) signature.alignment = tvm_alignment(module.library().image());
     if (!signature.dynamic_variables.empty()) {
       refuse(name, ": its kernel would size an output through the context, which only a module ",
              "with a manifest gets. Add a manifest, or return a bound and a count.");
@@ -131,7 +129,7 @@ class Registry {
   /// plain ops of one namespace.
   std::string state(const std::string& space, bool reloaded) {
     const ForkGate lock;
-    std::string all;
+    std::string all = hook_sources();  // They too decide what is traced.
     nlohmann::json ops = nlohmann::json::array();
     for (const auto& [name, op] : operators_) {
       const Definition* definition = op.definition;

@@ -119,6 +119,10 @@ std::vector<Declaration> declarations_of(const std::string& space, const Signatu
   };
   if (signature.has_random) add("", kRandom, false);
   add_plain(signature.has_random ? "_with_rng" : "", false);
+  if (std::ranges::any_of(outputs, [](const Parameter& y) { return y.optional && !y.saved; })) {
+    std::ranges::find(all, kPlain, &Declaration::role)->filled_twin = name("_filled");
+    add("_filled", kFilled, false);
+  }
   if (saved != 0) add_plain("_with_saved", true);
   return all;
 }
@@ -142,8 +146,13 @@ c10::OperatorHandle declare(const Declaration& declaration, const Operator& op) 
   if (declaration.role == Declaration::Role::kRandom) {
     implement(CompositeImplicitAutograd, run_random);
     implement(FuncTorchVmapMode, run_random);
+    implement(AutocastCPU, run_random_autocast);
+    implement(AutocastCUDA, run_random_autocast);
   } else if (declaration.role == Declaration::Role::kSized) {
     implement(Meta, run_meta);
+  } else if (declaration.role == Declaration::Role::kFilled) {
+    implement(CPU, run_filled);
+    implement(CUDA, run_filled);
   } else {
     implement(CPU, run_kernel);
     implement(CUDA, run_kernel);
@@ -152,6 +161,8 @@ c10::OperatorHandle declare(const Declaration& declaration, const Operator& op) 
     implement(AutocastCPU, run_autocast);
     implement(AutocastCUDA, run_autocast);
     implement(FuncTorchBatched, run_batched);
+    implement(Negative, run_resolved);
+    implement(Conjugate, run_resolved);
     if (schema.is_mutable()) implement(ADInplaceOrView, run_in_place);
   }
   return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");

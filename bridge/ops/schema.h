@@ -16,6 +16,8 @@ struct Declaration {
     kRandom,
     /// Only for tracing: takes a symbol for each `dyn` variable, and then all the inputs.
     kSized,
+    /// Only for AOTInductor: takes all the inputs, and gives an empty tensor for an absent output.
+    kFilled,
   };
 
   c10::FunctionSchema schema;
@@ -23,6 +25,8 @@ struct Declaration {
   bool returns_saved = false;
   /// For a plain op with `dyn` extents, the qualified name of its sized twin.
   std::string sized_twin;
+  /// For a plain op that returns an optional output, that of its filled twin.
+  std::string filled_twin;
 
   /// They tell apart the ops that need other kernels, though their schemas may be equal.
   [[nodiscard]] std::vector<at::Tag> tags() const;

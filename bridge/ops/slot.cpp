@@ -1,9 +1,6 @@
 #include "bridge/ops/slot.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <c10/core/CPUAllocator.h>
-#include <c10/core/DeviceGuard.h>
 
 #include "kernels/base/layout.h"
 #include "kernels/loader/tvm_abi.h"
@@ -31,19 +28,6 @@ bool fit_axes(Slot& slot, std::size_t from, std::size_t to) {
 
 }  // namespace
 
-at::Tensor allocate_tensor(c10::IntArrayRef shape, c10::IntArrayRef strides, c10::ScalarType dtype,
-                           c10::Device device) {
-  const auto from = [&](c10::Allocator* allocator, c10::DispatchKeySet keys) {
-    return strides.empty()
-               ? at::detail::empty_generic(shape, allocator, keys, dtype, std::nullopt)
-               : at::detail::empty_strided_generic(shape, strides, allocator, keys, dtype);
-  };
-  if (device.is_cpu())
-    return from(c10::GetCPUAllocator(), c10::DispatchKeySet(c10::DispatchKey::CPU));
-  const c10::DeviceGuard guard(device);
-  return from(c10::GetAllocator(c10::kCUDA), c10::DispatchKeySet(c10::DispatchKey::CUDA));
-}
-
 void Presenter::present(Slot& slot) const {
   if (!slot.overlaps && view(slot, *slot.tensor)) return;
   slot.copy = compact_copy(*slot.parameter, *slot.tensor);
@@ -62,8 +46,9 @@ RealCall::Shape Presenter::full_shape(const Parameter& parameter, const at::Tens
 at::Tensor Presenter::compact_copy(const Parameter& parameter, const at::Tensor& tensor) const {
   const at::AutoDispatchBelowADInplaceOrView guard;
   const RealCall::Shape shape = full_shape(parameter, tensor);
-  if (signature_.alignment <= kAlignment) {
-    return allocate_tensor(shape, {}, tensor.scalar_type(), bound_.device()).copy_(tensor);
+  if (signature_.alignment <= widest_alignment(bound_.device())) {
+    return allocate_tensor(shape, {}, tensor.scalar_type(), bound_.device(), signature_.alignment)
+        .copy_(tensor);
   }
   const auto alignment = static_cast<std::int64_t>(signature_.alignment);
   const std::int64_t count = c10::multiply_integers(shape);

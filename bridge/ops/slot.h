@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bridge/ops/bound_call.h"
+#include "bridge/ops/storage.h"
 
 namespace opbridge {
 
@@ -28,9 +29,10 @@ struct Slot {
 /// Sets `overlaps` in the slots of a call's inputs. Throws Error if the writes are ambiguous.
 void find_overlaps(const std::string& op, std::span<Slot> inputs);
 
-/// Compact if `strides` is empty.
-[[nodiscard]] at::Tensor allocate_tensor(c10::IntArrayRef shape, c10::IntArrayRef strides,
-                                         c10::ScalarType dtype, c10::Device device);
+/// Makes a kernel call's checks of storages and overlaps, before the inputs are split or copied.
+/// Says for each tensor among them whether it is only read, and may share memory with one that is
+/// written. Tensors that have no memory of their own all may.
+std::vector<bool> inspect_memory(const Invocation& call);
 
 class Presenter {
  public:

@@ -27,6 +27,7 @@ struct ConcreteSizes {
   static bool is_known_as(Int a, std::int64_t value) { return a == value; }
   static bool is_known_below(Int a, Int b) { return a < b; }
   static Int at_least_one(Int a) { return std::max<Int>(a, 1); }
+  static std::int64_t known_or_one(Int a) { return a; }
 
   /// Division rounds down, as in Python. Empty on overflow and on division by zero.
   static std::optional<Int> apply(Extent::Op op, Int a, Int b) {
@@ -74,7 +75,8 @@ class Binding {
         fail("'", parameter.name, "' is not optional, but no tensor was given");
       }
     }
-    if (signature.broadcast) check_mut_is_not_broadcast();
+    if (!is_countable(leading())) fail("'...' is [", join(leading()), "], ", kUncountable);
+    if (signature.broadcast) check_broadcast_inputs();
     for (const BindStep& step : signature.bind_steps) {
       if (inputs[step.parameter].present) bind_axis(step);
     }
@@ -105,11 +107,26 @@ class Binding {
       if (Sizes::holds_nonnegative(shape.back())) continue;
       fail("'", output.name, "' would have a negative extent, since ", explain(extent));
     }
+    if (!is_countable({shape.data(), shape.size()}))
+      fail("'", output.name, "' would have shape [", join(shape), "], ", kUncountable);
     return shape;
   }
 
  private:
   static constexpr std::size_t kNone = kMaxParameters;
+  static constexpr const char* kUncountable = "whose product does not fit in 64 bits";
+
+  /// An extent of 0 excuses nothing: kernels multiply the others without it.
+  static bool is_countable(std::span<const Int> outer, std::span<const Int> inner = {}) {
+    std::int64_t count = 1;
+    for (const std::span<const Int> axes : {outer, inner}) {
+      for (const Int& size : axes) {
+        const std::int64_t factor = std::max<std::int64_t>(Sizes::known_or_one(size), 1);
+        if (__builtin_mul_overflow(count, factor, &count)) return false;
+      }
+    }
+    return true;
+  }
 
   template <class... Parts>
   [[noreturn]] void fail(const Parts&... parts) const {
@@ -226,12 +243,16 @@ class Binding {
     leading_rank_ = axes.size();
   }
 
-  void check_mut_is_not_broadcast() const {
+  void check_broadcast_inputs() const {
     for (std::size_t input = 0; input < inputs_.size(); ++input) {
       const Parameter& tensor = signature_.parameters[input];
-      if (tensor.mut && tensor.leading && inputs_[input].present &&
-          !is_leading(leading_of(input))) {
+      if (!tensor.leading || !inputs_[input].present) continue;
+      if (tensor.mut && !is_leading(leading_of(input))) {
         fail_shape(input, "it is written in place and cannot broadcast to [", join(leading()), "]");
+      }
+      if (!is_countable(leading(), inputs_[input].shape.last(tensor.extents.size()))) {
+        fail_shape(input, "'...' broadcasts to [", join(leading()), "], which gives it a shape ",
+                   kUncountable);
       }
     }
   }

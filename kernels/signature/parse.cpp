@@ -10,8 +10,6 @@
 namespace opbridge {
 namespace {
 
-constexpr std::int64_t kMaxAlignment = 4096;
-
 std::string collapse_spaces(std::string_view text) {
   std::istringstream words{std::string(text)};
   std::string line;
@@ -120,11 +118,12 @@ class Parser {
     const std::size_t position = in_.position();
     const std::optional<Literal> literal = in_.literal();
     const auto* bytes = literal ? std::get_if<std::int64_t>(&*literal) : nullptr;
-    if (bytes == nullptr || *bytes > kMaxAlignment || *bytes < 1 ||
+    if (bytes == nullptr || *bytes > std::int64_t{kMaxAlignment} || *bytes < 1 ||
         !std::has_single_bit(static_cast<std::uint64_t>(*bytes))) {
       in_.fail(position, "expected a power of two, up to ", kMaxAlignment);
     }
     signature_.alignment = static_cast<std::size_t>(*bytes);
+    signature_.states_alignment = true;
     in_.expect(")");
   }
 

@@ -28,6 +28,8 @@ inline constexpr std::size_t kMaxExtentVariables = 64;
 inline constexpr std::size_t kMaxAxes = 16;
 /// Numbers, variables and parentheses in one extent.
 inline constexpr std::size_t kMaxExtentTerms = 64;
+/// In bytes, for `@align`.
+inline constexpr std::size_t kMaxAlignment = 4096;
 
 using Literal = std::variant<std::int64_t, double, bool>;
 
@@ -150,6 +152,8 @@ struct Signature {
   bool rowwise = false;
   bool broadcast = false;
   std::size_t alignment = 64;
+  /// Whether `@align` gave it.
+  bool states_alignment = false;
   Autocast autocast = Autocast::kPromote;
   /// Set by `@device`: whether the kernel's own name, with no prefix, serves the CPU and CUDA.
   std::optional<std::array<bool, 2>> devices;

@@ -17,6 +17,11 @@ def calculus():
     return opbridge.load_source(MODULES / "calculus.cpp", namespace="calculus", flags=["-O1"])
 
 
+@pytest.fixture(scope="session")
+def corners():
+    return opbridge.load_source(MODULES / "corners.cpp", namespace="corners")
+
+
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     yield

@@ -61,3 +61,26 @@ def test_an_exported_program_draws_on_each_run(interfaces):
     program = torch.export.export(torch.fx.symbolic_trace(lambda x: interfaces.dropout(x)), (x,))
     for module in program.module(), program.run_decompositions().module():
         assert not torch.equal(module(x), module(x))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda op: op, compiled, lambda op: torch.vmap(op, randomness="different")],
+    ids=["eager", "compiled", "vmap"],
+)
+def test_autocast_promotes_before_the_draw(corners, wrap):
+    x, extra = torch.ones(2, 3).bfloat16(), torch.full([2, 3], 2.0**-12)
+    with torch.autocast("cpu", torch.bfloat16):
+        results = torch.stack([wrap(corners.add_if_odd)(x, extra) for _ in range(8)])
+    assert results.unique().tolist() == [1, 1 + 2**-12]
+
+
+def test_an_exported_program_promotes_too(corners):
+    class Model(torch.nn.Module):
+        @torch.autocast("cpu", torch.bfloat16)
+        def forward(self, x, extra):
+            return corners.add_if_odd(x, extra)
+
+    inputs = torch.ones(2).bfloat16(), torch.zeros(2)
+    program = torch.export.export(Model(), inputs).run_decompositions()
+    assert_close(program.module()(*inputs), torch.ones(2))

@@ -129,3 +129,40 @@ def test_autocast_policies(calculus):
     assert (full.item(), low.item()) == (2, 1)
     with pytest.raises(RuntimeError, match="'b' is float32, but T is bfloat16"):
         calculus.mul(low, full)
+
+
+@pytest.mark.parametrize("in_dims", [(0, None), (0, 0)], ids=["one_call", "loop"])
+def test_autocast_under_vmap(calculus, in_dims):
+    x, biases = torch.randn(4, 3).bfloat16(), torch.randn(4, 3)
+    bias = biases[0] if in_dims[1] is None else biases
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(vmap(calculus.affine, in_dims)(x, bias), 2 * x.float() + bias)
+        assert vmap(calculus.lowered)(torch.ones(0, 3)).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("op", ["add_", "tally_"])
+@pytest.mark.parametrize("part", [lambda total: total, lambda total: total[:]])
+def test_grad_refuses_a_write_to_a_captured_tensor(corners, op, part):
+    total = torch.ones(2)
+
+    def loss(x, total):
+        y = x * total
+        getattr(corners, op)(part(total), torch.ones(2))
+        return y.sum()
+
+    with pytest.raises(RuntimeError, match="'total' is written in place, but comes from outside"):
+        grad(lambda x: loss(x, total))(torch.ones(2))
+    assert total.tolist() == [1, 1]
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        grad(loss)(torch.ones(2), total)
+
+
+def test_grad_writes_a_tensor_that_is_passed_in(corners):
+    def loss(x, total, op):
+        op(total, x)
+        return (x * total).sum()
+
+    x, total = torch.tensor([1.0, 2.0]), torch.ones(2)
+    assert grad(loss)(x, total, corners.tally_).tolist() == total.tolist() == [2, 3]
+    with pytest.raises(RuntimeError, match="a derivative through 'total'"):
+        grad(loss)(x, total, corners.add_)

@@ -1,0 +1,117 @@
+"""Makes scalar parameters take what those of PyTorch's own functions take.
+
+The parser behind `torch.ops` converts whatever it can: a tensor of 2.7 becomes the int 2, None
+becomes False, and a Parameter becomes a float that has no gradient. By the time a kernel runs, the
+loss cannot be seen. `lib.op` comes here too, unless each scalar is a plain Python number.
+
+An op's hash may follow the function that this replaces, so this script's name must sort first.
+"""
+
+import functools
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_checked: set[str] = set()
+_ABSENT = object()
+_PLAIN = {"int": int, "float": float, "bool": bool}
+
+
+def after_load(state: str) -> None:
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return
+    for name in {op["public"] for op in json.loads(state)["ops"]} - _checked:
+        _checked.add(name)
+        namespace, op = name.split("::")
+        packet = getattr(getattr(torch.ops, namespace), op)
+        if scalars := _scalars_of(packet.default._schema):
+            packet.default._op = _with_checks(torch, name, scalars, packet.default._op)
+            packet._op = _with_checks(torch, name, scalars, packet._op)
+            torch.jit._builtins._register_builtin(packet._op, name)  # As TorchScript finds it.
+
+
+#: A position, a name, a type, and whether None will do.
+_Scalar = tuple[int, str, type, bool]
+
+
+def _scalars_of(schema: Any) -> list[_Scalar]:
+    found = []
+    for position, argument in enumerate(schema.arguments):
+        optional = argument.type.kind() == "OptionalType"
+        kind = str(argument.type.getElementType() if optional else argument.type)
+        if kind in _PLAIN:
+            found.append((position, argument.name, _PLAIN[kind], optional))
+    return found
+
+
+def _with_checks(
+    torch: Any, op: str, scalars: list[_Scalar], call: Callable[..., Any]
+) -> Callable[..., Any]:
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        count = len(args)
+        for position, name, kind, optional in scalars:
+            value = args[position] if position < count else kwargs.get(name, _ABSENT)
+            if type(value) is kind or value is _ABSENT or (optional and value is None):
+                continue
+            if reason := _objection(torch, kind, value):
+                raise RuntimeError(f"{op}: '{name}' takes {kind.__name__}, but {reason}")
+            if not isinstance(value, torch.Tensor):
+                continue
+            # The parser cannot read a traced tensor, and its error would not be a graph break.
+            if position < count:
+                args = (*args[:position], value.item(), *args[position + 1 :])
+            else:
+                kwargs[name] = value.item()
+        return call(*args, **kwargs)
+
+    # After a graph break at the op, Dynamo would otherwise try to compile these frames.
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(checked.__code__, frames._FrameExecStrategy(skip, skip))
+    return functools.wraps(call)(checked)
+
+
+def _objection(torch: Any, kind: type, value: Any) -> str | None:
+    if isinstance(value, torch.Tensor):
+        return _objection_to_tensor(torch, kind, value)
+    if hasattr(type(value), "__torch_function__") or _is_number(torch, kind, value):
+        return None
+    return f"is given {'None' if value is None else type(value).__name__}. Convert it."
+
+
+def _is_number(torch: Any, kind: type, value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    if kind is bool:
+        return isinstance(value, torch.SymBool)
+    if kind is float:
+        theirs = (numpy.integer, numpy.floating, numpy.bool_) if numpy else ()
+        return isinstance(value, (int, float, torch.SymInt, torch.SymFloat, *theirs))
+    if numpy and isinstance(value, numpy.ndarray | numpy.generic):
+        return bool(value.ndim == 0 and value.dtype.kind in "iu")
+    return hasattr(type(value), "__index__") and not isinstance(value, bool | torch.SymBool)
+
+
+def _objection_to_tensor(torch: Any, kind: type, value: Any) -> str | None:
+    if kind is int:
+        inexact = value.is_floating_point() or value.is_complex()
+        fits = not inexact and value.dtype != torch.bool and value.numel() == 1
+    else:
+        fits = kind is float and value.dim() == 0
+    if not fits:
+        return f"is given a tensor of {value.dtype}{list(value.shape)}. Convert it."
+    if _has_derivative(torch, value):
+        return (
+            "is given a tensor whose derivative would be lost. Detach it, or make the parameter a "
+            "tensor in the signature."
+        )
+    return None
+
+
+def _has_derivative(torch: Any, value: Any) -> bool:
+    if value.requires_grad or torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
+        return True
+    functorch = torch._C._functorch
+    is_wrapper = functorch.is_gradtrackingtensor(value)
+    return bool(is_wrapper and _has_derivative(torch, functorch.get_unwrapped(value)))
