@@ -18,14 +18,6 @@ namespace {
 namespace py = pybind11;
 using Unlocked = py::call_guard<py::gil_scoped_release>;
 
-/// Messages quote names from files, which need not be UTF-8.
-void raise(const Error& error) {
-  const std::string_view text = error.what();
-  const auto message = py::reinterpret_steal<py::object>(
-      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));
-  if (message) PyErr_SetObject(PyExc_RuntimeError, message.ptr());
-}
-
 /// Python handles signals only on its main thread.
 void run_signal_handlers() {
   if (gettid() != getpid() || PyGILState_GetThisThreadState() == nullptr) return;
@@ -43,13 +35,6 @@ void define(py::module_ module) {
   using Self = const GraphHandle&;
   using Tensors = const std::vector<at::Tensor>&;
   using Path = const std::optional<std::string>&;
-  py::register_local_exception_translator([](std::exception_ptr thrown) {
-    try {
-      std::rethrow_exception(std::move(thrown));
-    } catch (const Error& error) {
-      raise(error);
-    }
-  });
   py::class_<GraphHandle, std::shared_ptr<GraphHandle>>(module, "Graph")
       .def_property_readonly("digest", &GraphHandle::digest)
       .def_property_readonly("name",

@@ -8,8 +8,6 @@
 
 #include <atomic>
 
-#include "kernels/base/error.h"
-
 namespace at::cuda {
 /// Null before PyTorch 2.12, where the workspace of a stream that has been given up stays behind.
 [[gnu::weak, gnu::visibility("default")]] void clearCublasWorkspacesForStream(  // NOLINT(*-naming)
@@ -72,10 +70,9 @@ class TorchPool final : public CapturePool {
 
 extern "C" [[gnu::visibility("default")]] opbridge::CapturePool* opbridge_open_capture_pool(
     int device, void* stream) {
-  if (const std::string name = opbridge::allocator::name(); name != "native") {
-    opbridge::refuse("cuda_graph needs PyTorch's native allocator, not ", name,
-                     ". Leave out one of them.");
-  }
+  const std::string name = opbridge::allocator::name();
+  TORCH_CHECK(name == "native", "cuda_graph needs PyTorch's native allocator, not ", name,
+              ". Leave out one of them.");
   return new opbridge::TorchPool(static_cast<c10::DeviceIndex>(device),
                                  static_cast<cudaStream_t>(stream));
 }

@@ -10,7 +10,9 @@ namespace opbridge {
 /// Its message names the op or file, the cause and the way out.
 class Error : public std::runtime_error {
  public:
-  using std::runtime_error::runtime_error;
+  /// Paths, compilers and kernels may give any bytes. `what()` is whole and is UTF-8, as Python
+  /// requires: U+FFFD stands for each NUL, and for what does not decode.
+  [[gnu::visibility("default")]] explicit Error(std::string message);
 };
 
 template <class... Parts>
