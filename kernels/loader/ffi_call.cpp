@@ -64,15 +64,6 @@ int allocate(DLTensor* prototype, DLManagedTensorVersioned** out, void* context,
   }
 }
 
-std::string take_error() {
-  ErrorObject* error = nullptr;
-  runtime().take_error(&error);
-  if (error == nullptr) return {};
-  std::string text = concat(error->kind.view(), ": ", error->message.view());
-  runtime().release(error);
-  return text;
-}
-
 /// Lends the host's allocator and stream to this thread's kernels.
 class Environment {
  public:
@@ -155,6 +146,15 @@ class Arguments {
 };
 
 }  // namespace
+
+std::string take_error() {
+  ErrorObject* error = nullptr;
+  runtime().take_error(&error);
+  if (error == nullptr) return {};
+  std::string text = concat(error->kind.view(), ": ", error->message.view());
+  runtime().release(error);
+  return text;
+}
 
 int call_function(OpbridgeValue* values, int* codes, int count, OpbridgeValue* /*result*/,
                   int* /*result_code*/, void* context) noexcept {

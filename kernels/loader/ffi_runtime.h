@@ -4,6 +4,7 @@
 #include <opbridge/abi.h>
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 namespace opbridge::ffi {
@@ -63,6 +64,9 @@ struct Runtime {
 
 /// Valid once `ffi_redirections` has returned.
 [[nodiscard]] const Runtime& runtime();
+
+/// Takes the error that tvm-ffi holds for this thread, and gives its text. Empty if there is none.
+[[nodiscard]] std::string take_error();
 
 /// A classic packed kernel whose `context` is the Function to call. It needs a current KernelCall.
 int call_function(OpbridgeValue* values, int* codes, int count, OpbridgeValue* result,

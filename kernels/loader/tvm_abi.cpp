@@ -131,11 +131,7 @@ void* address(Signature* function) {
 constexpr std::string_view kLaunch = "TVMBackendParallelLaunch";
 
 void* service_for(const ElfInfo& elf, std::string_view name) {
-  if (name == kLaunch && !elf.exports.contains("__TVMBackendParallelBarrier") &&
-      std::ranges::count(elf.imports, "TVMBackendParallelBarrier", &ElfNeed::name) == 0) {
-    return address(tvm_launch);
-  }
-  return tvm_service(name);
+  return name == kLaunch && !tvm_uses_barrier(elf) ? address(tvm_launch) : tvm_service(name);
 }
 
 bool belongs_to_tvm(std::string_view symbol) {
@@ -166,6 +162,11 @@ void* tvm_service(std::string_view name) {
   };
   const auto found = services.find(name);
   return found == services.end() ? nullptr : found->second;
+}
+
+bool tvm_uses_barrier(const ElfInfo& elf) {
+  return elf.exports.contains("__TVMBackendParallelBarrier") ||
+         std::ranges::count(elf.imports, "TVMBackendParallelBarrier", &ElfNeed::name) != 0;
 }
 
 Redirections tvm_redirections(const LibraryImage& image) {

@@ -31,6 +31,9 @@ constexpr std::optional<DType> from_tvm(DLDataType type) {
 /// Our function for a name in TVM's C interface, such as `TVMAPISetLastError`, or null.
 [[nodiscard]] void* tvm_service(std::string_view name);
 
+/// If not, the tasks of the library's parallel loops need not run at the same time.
+[[nodiscard]] bool tvm_uses_barrier(const ElfInfo& elf);
+
 /// Binds the names that C-target and system libraries leave undefined, and drops a dependency on
 /// TVM's runtime. Throws Error, naming the symbol, if the library needs more of TVM than we have.
 [[nodiscard]] Redirections tvm_redirections(const LibraryImage& image);
