@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "graph/backends/relay_ops.h"
+#include "graph/backends/relay/attributes.h"
+#include "graph/backends/relay/ops.h"
 #include "graph/executor/compiled_plan.h"
 #include "graph/ir/edit.h"
 #include "graph/passes/pipeline.h"
@@ -29,8 +30,23 @@ ValueId compact(Graph& graph, ValueId id) {
   const Sizes shape = graph.values[id].shape;
   if (has_strides(graph.values[id], contiguous_strides(shape))) return id;
   const ValueId copy = graph.add(DType::kFloat32, shape, contiguous_strides(shape));
-  graph.nodes.push_back(make_call(graph, "output", "aten::clone", {{"self", id}}, {}, copy));
+  const Attribute format{Attribute::Named{"memory_format", "contiguous_format"}};
+  graph.nodes.push_back(
+      make_call(graph, "output", "aten::clone", {{"self", id}}, {{"memory_format", format}}, copy));
   return copy;
+}
+
+void check_node(const Region::Node& node, const Region& region) {
+  for (const std::string& dtype : node.dtypes) {
+    if (dtype != "float32")
+      refuse("node ", in_quotes(node.name), " is ", in_quotes(dtype), ", not float32.");
+  }
+  if (node.op != "kernel") relay::Attributes(node).check_all_read();
+  if (!region.has_symbol &&
+      (node.name == "nn.conv3d_transpose" || node.name.starts_with("dnnl.deconv3d"))) {
+    refuse(in_quotes(node.name),
+           " is from a TVM before 0.12, whose kernel_layout exchanges I and O.");
+  }
 }
 
 Graph import_region(const Region& region, std::span<const StoredTensor> constants,
@@ -44,11 +60,8 @@ Graph import_region(const Region& region, std::span<const StoredTensor> constant
   };
   for (const Region::Node& node : region.nodes) {
     std::vector<ValueId> made;
-    if (node.op == "kernel") made = {add_relay_kernel(graph, node, entries(node.inputs))};
-    for (const std::string& dtype : node.dtypes) {
-      if (dtype != "float32")
-        refuse("node ", in_quotes(node.name), " is ", in_quotes(dtype), ", not float32.");
-    }
+    check_node(node, region);
+    if (node.op == "kernel") made = add_relay_kernel(graph, node, entries(node.inputs));
     if (node.op == "const") made = {add_constant(graph, node, constants, host)};
     for (const std::vector<std::int64_t>& extents : node.shapes) {
       const Sizes shape(extents.begin(), extents.end());

@@ -41,7 +41,11 @@ Region::Node read_node(const Json& json, const Region& region) {
   Region::Node node{json.at("op"), json.at("name")};
   if (json.contains("inputs")) node.inputs = read_entries(json["inputs"], region);
   for (const auto& [name, wrapped] : json.at("attrs").items()) {
-    if (!wrapped.is_array()) continue;
+    if (name == "num_inputs" || name == "num_outputs") continue;
+    if (!wrapped.is_array() || wrapped.size() != 1 || !wrapped[0].is_array()) {
+      refuse("the attribute ", in_quotes(name), " of node ", in_quotes(node.name),
+             " is not a list inside a list.");
+    }
     const Json& items = wrapped.at(0);
     if (name == "shape") {
       for (const Json& shape : items) node.shapes.push_back(read_shape(shape, node.name));
@@ -51,7 +55,7 @@ Region::Node read_node(const Json& json, const Region& region) {
     for (const Json& text : items) texts.push_back(text);
     if (name == "dtype") {
       node.dtypes = std::move(texts);
-    } else if (!texts.empty() && !texts[0].empty()) {
+    } else if (texts.size() > 1 || (texts.size() == 1 && !texts[0].empty())) {
       node.attributes[name] = std::move(texts);
     }
   }
@@ -73,6 +77,7 @@ Region read_region(std::string_view json) {
         refuse("an argument names no node.");
     }
     region.heads = read_entries(document.at("heads"), region);
+    region.has_symbol = document.contains("symbol");
     return region;
   } catch (const Json::exception& error) {
     refuse("its JSON is malformed: ", error.what(), ".");

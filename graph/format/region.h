@@ -34,6 +34,8 @@ struct Region {
   /// The inputs in the order of a call, among the constants.
   std::vector<std::size_t> arguments;
   std::vector<Entry> heads;
+  /// Whether it names its function, as TVM has done since 0.12.
+  bool has_symbol = false;
 };
 
 /// Checks every reference and extent. Throws Error, which does not name the file.

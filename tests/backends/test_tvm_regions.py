@@ -1,9 +1,9 @@
-"""Graphs that TVM partitioned for BNNS or oneDNN, written here as its serialiser writes them."""
+"""Graphs that TVM partitioned for BNNS or oneDNN."""
 
-import json
 import math
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,68 +11,8 @@ import torch.nn.functional as F
 import opbridge
 from support import built_module
 from support.backends import needs_native, weight
-from support.graphs import PACKED, Graph, as_list, names_bytes, sized, tensor_bytes, u64
-
-SYMBOL = "tvmgen_default_main_0"
-
-
-class Region:
-    """Each method takes and returns tensors, which are also the expected values."""
-
-    def __init__(self):
-        self.nodes, self.tensors, self.inputs, self.constants = [], [], [], {}
-
-    def _add(self, op, name, tensor, attributes=(), **fields):
-        types = {"shape": [[tensor.shape]], "dtype": [["float32"]]}
-        self.nodes.append({"op": op, "name": name, "attrs": types | dict(attributes), **fields})
-        self.tensors.append(tensor)
-        return tensor
-
-    def _entries(self, tensors):
-        return [[[id(known) for known in self.tensors].index(id(x)), 0, 0] for x in tensors]
-
-    def input(self, *shape):
-        self.inputs.append(torch.randn(shape))
-        return self._add("input", f"i{len(self.inputs)}", self.inputs[-1])
-
-    def constant(self, tensor):
-        name = f"{SYMBOL}_const_{len(self.constants)}"
-        self.constants[name] = tensor = tensor.contiguous()
-        return self._add("const", name, tensor)
-
-    def kernel(self, name, inputs, expected, **attributes):
-        known = {id(tensor) for tensor in self.tensors}
-        entries = self._entries([x if id(x) in known else self.constant(x) for x in inputs])
-        texts = {key: [list(map(str, as_list(value)))] for key, value in attributes.items()}
-        counts = {"num_inputs": str(len(inputs)), "num_outputs": "1"}
-        return self._add("kernel", name, expected, texts | counts, inputs=entries)
-
-    def export(self, folder, *heads, key=b"bnns_json"):
-        """A library whose graph is one call of the region."""
-        graph = Graph()
-        arguments = [graph.argument(f"x{at}", x.shape) for at, x in enumerate(self.inputs)]
-        node = {"op": "tvm_op", "name": SYMBOL, "inputs": arguments}
-        node["attrs"] = {"func_name": SYMBOL, "num_outputs": str(len(heads))}
-        outputs = graph.add(node, [(head.shape, "float32", None) for head in heads])
-        text = graph.json(*(outputs if len(heads) > 1 else [outputs]))
-        leaves = [at for at, node in enumerate(self.nodes) if node["op"] != "kernel"]
-        region = {"symbol": SYMBOL, "nodes": self.nodes, "arg_nodes": leaves}
-        region = json.dumps(region | {"heads": self._entries(heads)})
-        names = names_bytes(self.constants)
-        tensors = u64(len(self.constants)) + b"".join(map(tensor_bytes, self.constants.values()))
-        records = [
-            sized(b"GraphExecutorFactory") + sized(text.encode()) + u64(0) * 2 + sized(b"default"),
-            sized(b"const_loader") + names + tensors + names_bytes([SYMBOL]) + u64(1) + names,
-            sized(b"_lib"),
-            sized(key) + sized(SYMBOL.encode()) + sized(region.encode()) + names,
-        ]
-        (folder / "blob").write_bytes(sized(u64(len(records)) + b"".join(records)))
-        return built_module(PACKED, f'-DBLOB="{folder / "blob"}"')
-
-    def check(self, folder, *heads, **options):
-        net = opbridge.load_graph(self.export(folder, *heads, **options))
-        torch.testing.assert_close(as_list(net(*self.inputs)), list(heads), rtol=1e-4, atol=1e-4)
-        return net
+from support.graphs import DATA, PACKED, needs_data, params_bytes
+from support.regions import SYMBOL, Region, stored
 
 
 @needs_native
@@ -156,16 +96,147 @@ def test_the_dnnl_composites(tmp_path):
     region.check(tmp_path, *heads, key=b"dnnl_json")
 
 
+ACTIVATIONS = {
+    "": (lambda y: y, [], {}),
+    "_relu": (torch.relu, [], {}),
+    "_tanh": (torch.tanh, [], {}),
+    "_sigmoid": (torch.sigmoid, [], {}),
+    "_clip": (lambda y: y.clamp(-0.25, 0.5), [], {"a_min": -0.25, "a_max": 0.5}),
+    "_gelu": (F.gelu, [math.sqrt(2), 1.0, 0.5], {}),
+    "_swish": (F.silu, [], {}),
+    "_mish": (F.mish, [1.0], {}),
+}
+
+
+@pytest.mark.parametrize(
+    ("layer", "function", "axes"),
+    [
+        ("dense", F.linear, 0),
+        ("conv1d", F.conv1d, 1),
+        ("conv2d", F.conv2d, 2),
+        ("conv3d", F.conv3d, 3),
+        ("deconv2d", F.conv_transpose2d, 2),
+        ("deconv3d", F.conv_transpose3d, 3),
+    ],
+)
+def test_every_pattern_of_dnnl(tmp_path, layer, function, axes):
+    region, heads = Region(), []
+    x = region.input(2, 4, *[5, 4, 6][:axes])
+    for ending, (activation, numbers, attributes) in ACTIVATIONS.items():
+        for stage in ("_bias", "") if ending else ("_bias",):
+            w, bias = weight(4, 4, *[3] * axes), torch.randn(4, *[1] * axes)
+            y = activation(function(x, w) + bias if stage else function(x, w))
+            inputs = [x, w, *([bias] if stage else []), *map(torch.tensor, numbers)]
+            heads.append(region.kernel(f"dnnl.{layer}{stage}{ending}", inputs, y, **attributes))
+    region.check(tmp_path, *heads, key=b"dnnl_json")
+
+
+def test_a_pattern_computes_with_the_operands_that_it_matched(tmp_path):
+    """They are wildcards in TVM's patterns, so they need not be a usual bias or constant."""
+    region = Region()
+    x, a, kernel = region.input(2, 4, 4, 4), region.input(3, 5), region.kernel
+    w, matrix, residual = weight(4, 4, 1, 1), weight(2, 5), region.input(3, 2)
+    c, d, bias = F.conv2d(x, w), a @ matrix.T, torch.randn(2)
+    p, q, r = torch.rand(4, 1) + 1, torch.rand(4, 1, 1) + 1, torch.tensor(3.0)
+    heads = [
+        kernel("dnnl.conv2d_bias_tanh", [x, w, addend], (c + addend).tanh())
+        for addend in (torch.randn(4), torch.tensor(2.0), region.input(2, 4, 4, 4), p)
+    ]
+    heads += [
+        kernel("dnnl.conv2d_gelu", [x, w, p, q, r], c * ((c / p).erf() + q) * r),
+        kernel("dnnl.conv2d_mish", [x, w, r], c * (c.exp() + r).log().tanh()),
+        kernel("dnnl.dense_bias_sum", [a, matrix, bias, residual], d + bias + residual),
+        kernel("dnnl.conv2d_bias_sum_relu", [x, w, q], (c + q + x).relu()),
+    ]
+    region.check(tmp_path, *heads, key=b"dnnl_json")
+
+
+def test_a_dense_layer_that_uses_an_unknown_input_twice_is_refused(tmp_path):
+    region = Region()
+    x, w, bias = region.input(3, 4), weight(4, 4), torch.randn(4)
+    y = region.kernel("dnnl.dense_bias_sum", [x, w, bias], F.linear(x, w, bias) + x)
+    with pytest.raises(RuntimeError, match="dense_bias_sum' uses one of its inputs twice"):
+        opbridge.load_graph(region.export(tmp_path, y))
+
+
+@needs_native
+def test_blocked_layers_are_fused_with_no_copy_between_them(tmp_path):
+    region = Region()
+    x = torch.randn(1, 16, 6, 6)
+    y = region.given(stored(x, "NCHW", "NCHW8c"))
+    layouts = {"data_layout": "NCHW8c", "kernel_layout": "OIHW8i8o", "padding": 1}
+    for _ in range(3):
+        w, bias = weight(16, 16, 3, 3), torch.randn(1, 16, 1, 1)
+        x = (F.conv2d(x, w, padding=1) + bias).relu()
+        inputs = [y, stored(w, "OIHW", "OIHW8i8o"), stored(bias, "NCHW", "NCHW8c")]
+        y = region.kernel("dnnl.conv2d_bias_relu", inputs, stored(x, "NCHW", "NCHW8c"), **layouts)
+    assert ", ".join(["native.conv2d_bias_relu"] * 3) in region.check(tmp_path, y).explain()
+
+
+def test_a_head_may_repeat_or_be_an_input_or_a_constant(tmp_path):
+    region = Region()
+    x, constant = region.input(2, 3), region.constant(torch.randn(4))
+    y = region.kernel("abs", [x], x.abs())
+    region.check(tmp_path, y, x, constant, y)
+
+
+@needs_data
+@pytest.mark.parametrize(
+    "name", ["bnns_block", "dnnl_pointwise", "dnnl_residual", "dnnl_transposed", "dnnl_volume"]
+)
+def test_what_tvm_0_19_exported_gives_its_results(name):
+    stem = DATA / "tvm-0.19" / name
+    net = opbridge.load_graph(built_module(PACKED, f'-DBLOB="{stem}.blob"'))
+    inputs = {key: torch.tensor(value) for key, value in np.load(f"{stem}.inputs.npz").items()}
+    expected = torch.tensor(np.load(f"{stem}.outputs.npz")["arr_0"])
+    torch.testing.assert_close(net(**inputs), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_params_may_repeat_a_regions_constant_but_not_change_it(tmp_path):
+    region, params = Region(), tmp_path / "new.params"
+    x, w = region.input(2, 3), weight(4, 3)
+    library = region.export(tmp_path, region.kernel("nn.dense", [x, w], x @ w.T))
+    params.write_bytes(params_bytes(region.constants))
+    torch.testing.assert_close(opbridge.load_graph(library, params=params)(x), x @ w.T)
+    params.write_bytes(params_bytes({f"{SYMBOL}_const_0": 2 * w}))
+    with pytest.raises(RuntimeError, match="const_0' differs from the one that is built into"):
+        opbridge.load_graph(library, params=params)
+
+
+def test_a_3d_transposed_convolution_from_before_tvm_0_12_is_refused(tmp_path):
+    region = Region()
+    x, w = region.input(1, 2, 3, 3, 3), weight(2, 2, 1, 1, 1)
+    y = region.kernel(
+        "nn.conv3d_transpose", [x, w], F.conv_transpose3d(x, w), kernel_layout="OIDHW"
+    )
+    del region.header["symbol"]
+    with pytest.raises(RuntimeError, match=r"conv3d_transpose' is from a TVM before 0\.12"):
+        opbridge.load_graph(region.export(tmp_path, y))
+
+
 @pytest.mark.parametrize(
     ("name", "attributes", "message"),
     [
         ("bnns.conv2d_mish", {}, "does not know the composite or operator 'bnns.conv2d_mish'"),
         ("dnnl.qnn.conv2d", {}, "does not know the composite or operator 'dnnl.qnn.conv2d'"),
-        (
-            "nn.conv2d",
-            {"data_layout": "NCHW8c"},
-            "cannot run 'nn.conv2d' with data_layout 'NCHW8c'",
-        ),
+        ("dnnl.conv2d_relu_bias", {}, "does not know the composite or operator"),
+        ("nn.conv2d", {"padding_mode": "wrap"}, "not know the attribute 'padding_mode' of 'nn.c"),
+        ("dnnl.conv2d_relu", {"a_min": 1}, "not know the attribute 'a_min'"),
+        ("nn.conv2d", {"out_dtype": "float16"}, "with out_dtype 'float16'"),
+        ("nn.conv2d", {"kernel_size": (3, 1)}, "with kernel_size '3, 1'"),
+        ("nn.conv2d", {"channels": 4}, "shape of 'nn.conv2d' do not fit"),
+        ("nn.conv2d", {"groups": 2}, "shape of 'nn.conv2d' do not fit"),
+        ("nn.conv2d", {"data_layout": "NCHW8c"}, "shape of 'nn.conv2d' do not fit"),
+        ("nn.conv2d", {"data_layout": "NCHH"}, "with data_layout 'NCHH'"),
+        ("nn.conv2d", {"data_layout": "NCHW8"}, "with data_layout 'NCHW8'"),
+        ("nn.conv2d", {"data_layout": "NCHW0c"}, "with data_layout 'NCHW0c'"),
+        ("nn.conv2d", {"kernel_layout": "OIHW8n"}, "with kernel_layout 'OIHW8n'"),
+        ("nn.conv2d", {"padding": (0, 0, 0)}, "with padding '0, 0, 0'"),
+        ("nn.conv2d", {"dilation": 2**40}, "with dilation '1099511627776'"),
+        ("nn.max_pool2d", {}, "with pool_size unset"),
+        ("nn.max_pool2d", {"pool_size": 3, "out_layout": "NHWC"}, "with out_layout 'NHWC'"),
+        ("nn.softmax", {"axis": 4}, "with axis '4'"),
+        ("nn.leaky_relu", {}, "with alpha unset"),
         ("nn.conv2d", {"strides": (0, 1)}, "cannot run 'nn.conv2d' with strides '0, 1'"),
         ("nn.conv2d", {"padding": 1}, "shape of 'nn.conv2d' do not fit"),
         ("bnns.conv2d_bias", {}, "shape of 'bnns.conv2d_bias' do not fit"),
