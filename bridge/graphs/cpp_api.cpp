@@ -8,6 +8,7 @@
 #include "bridge/graphs/handle.h"
 #include "bridge/graphs/run.h"
 #include "bridge/host/convert.h"
+#include "graph/executor/given_params.h"
 #include "graph/executor/tvm_program.h"
 #include "kernels/base/text.h"
 #include "kernels/loader/tvm_abi.h"
@@ -77,6 +78,7 @@ at::Tensor GraphExecutor::get_input(const std::string& name) const {
 void GraphExecutor::load_params(const fs::path& path) {
   const Program::Interface& interface = interface_of(graph_);
   const std::vector<StoredTensor> stored = read_params(Source::open(path));
+  check_given_params(stored, graph_->program(), interface.arguments);
   std::map<std::string_view, const StoredTensor*> by_name;
   for (const StoredTensor& tensor : stored) by_name[tensor.name] = &tensor;
   std::vector<at::Tensor> arguments = arguments_;

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "graph/executor/given_params.h"
 #include "graph/executor/tvm_program.h"
 #include "graph/format/blob.h"
 #include "graph/format/tvm_type.h"
@@ -52,10 +53,14 @@ Export read_export(const Source& source, const fs::path& path) {
   return result;
 }
 
-/// Of two tensors with one name, the later counts.
-Factory with_weights(std::shared_ptr<const Program> program, const Tensors& tensors) {
+/// The tensors that the user has `given` replace those `held` by the graph's own file.
+Factory with_weights(std::shared_ptr<const Program> program, const Tensors& held,
+                     const Tensors& given) {
+  check_given_params(given, *program, program->interface().weights());
   std::map<std::string_view, const StoredTensor*> by_name;
-  for (const StoredTensor& tensor : tensors) by_name[tensor.name] = &tensor;
+  for (const Tensors* tensors : {&held, &given}) {
+    for (const StoredTensor& tensor : *tensors) by_name[tensor.name] = &tensor;
+  }
   Factory factory{std::move(program), {}};
   const Program::Interface& interface = factory.program->interface();
   for (const Program::Argument& weight : interface.weights()) {
@@ -69,22 +74,18 @@ Factory with_weights(std::shared_ptr<const Program> program, const Tensors& tens
   return factory;
 }
 
-Tensors joined(Tensors first, const Tensors& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
 template <class Kernels>
 Factory tvm_factory(const Blob::Factory& parts, const Blob& blob, const Kernels& kernels,
                     const Tensors& extra, const Framework& framework) {
-  const Tensors tensors = joined(parts.params, extra);
   TvmProgram::Text text{
       read_graph_text(parts.graph_json), parts.module_name, {}, copy_regions(blob)};
-  for (const StoredTensor& tensor : tensors) text.weights.insert(tensor.name);
+  for (const Tensors* tensors : {&parts.params, &extra}) {
+    for (const StoredTensor& tensor : *tensors) text.weights.insert(tensor.name);
+  }
   return with_weights(
       std::make_shared<const TvmProgram>(std::move(text), kernels, parts.graph_json.name(),
                                          framework.host(), &framework),
-      tensors);
+      parts.params, extra);
 }
 
 Factory bundle_factory(const Source& source, const ProgramReaders& readers, const Tensors& extra,
@@ -98,9 +99,9 @@ Factory bundle_factory(const Source& source, const ProgramReaders& readers, cons
   std::shared_ptr<const Program> program = reader->second(bundle, framework);
   const bool has_weights = bundle.sections().contains(kWeightsSection);
   if (!has_weights && extra.empty()) return {std::move(program), {}};
-  return with_weights(
-      std::move(program),
-      joined(has_weights ? read_params(bundle.section(kWeightsSection)) : Tensors{}, extra));
+  return with_weights(std::move(program),
+                      has_weights ? read_params(bundle.section(kWeightsSection)) : Tensors{},
+                      extra);
 }
 
 }  // namespace

@@ -100,11 +100,17 @@ void TvmProgram::build(TvmKernels kernels, const std::string& name, const Framew
       kernels.regions[symbol] = std::make_shared<const TvmRegion>(
           json, blob.constants, concat(name, ": ", in_quotes(symbol)), *framework);
     }
+    built_in_ = blob.constants;
   }
   const TvmGraph graph = parse_tvm_graph(text_.graph_json, name);
   const TvmArguments arguments = sort_arguments(graph, text_, kernels);
   Plan plan = plan_tvm_graph(graph, arguments, kernels, name);
   plan.owners.push_back(module_);
+  for (const auto& [at, data] : arguments.linked) {
+    const TvmGraph::Entry& entry = graph.entries[at];
+    built_in_.push_back({graph.name_of(at), entry.dtype, entry.shape,
+                         Source({static_cast<const char*>(data), entry.bytes}, name)});
+  }
   interface_ = interface_of(graph, arguments, plan);
   text_.weights.clear();
   for (const Argument& weight : interface_.weights()) text_.weights.insert(weight.name);

@@ -11,6 +11,7 @@
 #include "graph/executor/program.h"
 #include "graph/executor/tvm_plan.h"
 #include "graph/format/bundle.h"
+#include "graph/format/params.h"
 #include "graph/plan/framework.h"
 #include "kernels/loader/module.h"
 
@@ -43,6 +44,8 @@ class TvmProgram final : public Program {
   static std::shared_ptr<const Program> read(const Bundle& bundle, const Framework& framework);
 
   [[nodiscard]] const Text& text() const { return text_; }
+  /// The regions' constants and the linked weights, which no params file can replace.
+  [[nodiscard]] std::span<const StoredTensor> built_in() const { return built_in_; }
 
   [[nodiscard]] const Interface& interface() const override { return interface_; }
   [[nodiscard]] std::shared_ptr<const Executor> executor_for(
@@ -58,6 +61,8 @@ class TvmProgram final : public Program {
   Text text_;
   std::shared_ptr<const Module> module_;
   Interface interface_;
+  /// Their data is in `text_` or in the module.
+  std::vector<StoredTensor> built_in_;
   std::shared_ptr<const Executor> executor_;
   /// By ordinal, for every GPU but the first.
   mutable std::map<int, std::shared_ptr<const Executor>> other_gpus_;

@@ -19,8 +19,9 @@ def load_graph(
 ) -> GraphModule:
     """Load a saved bundle, a library that TVM exported, or TVM's graph JSON with its ``module``.
 
-    ``params`` is a file of weights, which add to and replace those in ``path``. The graph's other
-    arguments are its inputs. Libraries and bundles are native code: load only those that you trust.
+    ``params`` is a file of weights, which add to and replace those in ``path``. It is refused if
+    a tensor seems misnamed. The graph's other arguments are its inputs. Libraries and bundles are
+    native code: load only those that you trust.
 
     A graph for CUDA gets its weights on the current GPU. With ``cuda_graph``, its launches are
     captured once and then replayed.

@@ -21,6 +21,11 @@ def files(tmp_path):
     return write_files(tmp_path, *scaling_graph())
 
 
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    return export(tmp_path_factory.mktemp("export"), *scaling_graph())
+
+
 @pytest.mark.parametrize("flags", [(), ("-DUNDEFINED_NAMES",)])
 def test_an_export_and_its_bundle_need_nothing_else(tmp_path, flags):
     library = export(tmp_path, *scaling_graph(), *flags)
@@ -37,6 +42,63 @@ def test_params_replace_weights_and_an_extra_one_is_ignored(tmp_path):
     (tmp_path / "new.params").write_bytes(params_bytes(extra))
     net = opbridge.load_graph(export(tmp_path, *scaling_graph()), params=tmp_path / "new.params")
     assert net(ONES).tolist() == [2, 4, 6]
+
+
+@pytest.mark.parametrize("bundled", [False, True])
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"gian": ONES}, "named 'gian', so it would keep its old 'layer.0.weight', 'gain'"),
+        ({"layer.0.weight": ONES, "gian": ONES}, "named 'gian', so it would keep its old 'gain'"),
+        ({"gain": ONES, "unpacked": torch.ones(2, 4)}, "'unpacked', so .* 'layer.0.weight'"),
+        ({"gain": ONES, "narrow": ONES.half()}, "'narrow', so .* 'layer.0.weight'"),
+        ({"other": torch.ones(5, dtype=torch.int8)}, "named 'other'"),
+        ({f"w{at}": ONES for at in range(10)}, "'w7' and 2 more"),
+    ],
+)
+def test_misnamed_params_never_leave_the_old_weights(tmp_path, library, bundled, given, message):
+    if bundled:
+        opbridge.load_graph(library).save(library := tmp_path / "net.opb")
+    (tmp_path / "new.params").write_bytes(params_bytes(given))
+    with pytest.raises(RuntimeError, match=rf"new\.params: .*{message}.*get_params"):
+        opbridge.load_graph(library, params=tmp_path / "new.params")
+
+
+def test_params_may_give_some_weights_or_all_and_more(tmp_path, library):
+    every = {"layer.0.weight": ONES, "gain": ONES}
+    for given, expected in [
+        ({}, SCALED),
+        ({"gain": ONES}, [2, 4, 6]),
+        (every | {"y": ONES}, [2] * 3),
+    ]:
+        (tmp_path / "new.params").write_bytes(params_bytes(given))
+        assert (
+            opbridge.load_graph(library, params=tmp_path / "new.params")(ONES).tolist() == expected
+        )
+
+
+def test_misnamed_params_never_leave_a_linked_weight(tmp_path):
+    graph = Graph()
+    x, gain = graph.argument("x", [2]), graph.argument("gain", [2])
+    graph.arguments.append(len(graph.nodes))
+    linked = graph.add({"op": "null", "name": "p0", "inputs": []}, [([2], "float32", 77)])
+    text = graph.json(graph.call("multiply", graph.call("multiply", x, gain), linked))
+    ones = torch.ones(2)
+    with pytest.raises(RuntimeError, match="named 'w', so it would keep its old 'p0'"):
+        opbridge.load_graph(**write_files(tmp_path, text, {"gain": ones, "w": ones}))
+    net = opbridge.load_graph(**write_files(tmp_path, text, {"gain": ones}))
+    assert net(ones).tolist() == [5, 6]
+    net.save(tmp_path / "net.opb")
+    (tmp_path / "new.params").write_bytes(params_bytes({"p0": ones}))
+    with pytest.raises(RuntimeError, match="'p0' differs from the one that is built into"):
+        opbridge.load_graph(tmp_path / "net.opb", params=tmp_path / "new.params")
+
+
+def test_params_cannot_replace_a_frozen_weight(tmp_path):
+    opbridge.compile(torch.nn.Linear(3, 2), ONES[None], freeze=True).save(tmp_path / "net.opb")
+    (tmp_path / "new.params").write_bytes(params_bytes({"bias": torch.ones(2)}))
+    with pytest.raises(RuntimeError, match=r"no weight named 'bias'.*compile again"):
+        opbridge.load_graph(tmp_path / "net.opb", params=tmp_path / "new.params")
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="its kernels are for x86-64")

@@ -37,7 +37,7 @@ class __attribute__((visibility("default"))) GraphExecutor {
   [[nodiscard]] at::Tensor get_input(const std::string& name) const;
 
   /// Sets, for this executor alone, every input and weight that the params file names. If one does
-  /// not fit, none is set.
+  /// not fit, or a tensor seems misnamed, it throws and sets none.
   void load_params(const std::filesystem::path& path);
 
   /// Uses the very tensors that `other`, an executor of the same graph, has as its weights.

@@ -37,6 +37,12 @@ int main() {
   bare.share_params(first);
   run(bare);
   run(factory.create_executor());
+  try {
+    first.load_params("misnamed.params");
+  } catch (const std::exception& error) {
+    std::cout << std::string(error.what()).substr(0, 85) << '\n';
+  }
+  run(first);
   factory.save("again.opb");
   try {
     static_cast<void>(factory.create_executor(at::kCUDA));
