@@ -187,6 +187,21 @@ def test_convolutions(tmp_path, axes, transposed):
     region.check(tmp_path, *heads, key=b"dnnl_json")
 
 
+@pytest.mark.parametrize(
+    ("name", "function", "plain", "layout"),
+    [
+        ("nn.conv2d", F.conv2d, "OIHW", "OWHI"),
+        ("nn.conv2d_transpose", F.conv_transpose2d, "IOHW", "IWHO"),
+    ],
+)
+def test_a_grouped_weight_that_only_looks_channels_last(tmp_path, name, function, plain, layout):
+    region, x, w = Region(), torch.randn(2, 8, 7, 5), weight(8, 2, 2, 1)
+    inputs = [region.given(stored(x, "NCHW", "NHWC")), region.given(stored(w, plain, layout))]
+    y = stored(function(x, w, groups=4), "NCHW", "NHWC")
+    settings = {"data_layout": "NHWC", "kernel_layout": layout, "groups": 4}
+    region.check(tmp_path, region.kernel(name, inputs, y, **settings))
+
+
 def test_a_depthwise_weight_with_its_multiplier_along_i(tmp_path):
     region = Region()
     x, w = region.input(1, 3, 5, 5), weight(6, 1, 2, 2)

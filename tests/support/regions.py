@@ -73,7 +73,7 @@ class Region:
             sized(key) + sized(SYMBOL.encode()) + sized(region.encode()) + names,
         ]
         (folder / "blob").write_bytes(sized(u64(len(records)) + b"".join(records)))
-        return built_module(PACKED, f'-DBLOB="{folder / "blob"}"')
+        return built_module(PACKED, f'-DBLOB="{folder / "blob"}"', "-D_lookup_linked_param=unused")
 
     def check(self, folder, *heads, **options):
         net = opbridge.load_graph(self.export(folder, *heads, **options))

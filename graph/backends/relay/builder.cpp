@@ -130,13 +130,18 @@ ValueId Builder::view(ValueId x, const Integers& extents, const Integers& steps)
   return add_view(graph_, std::move(made));
 }
 
+ValueId Builder::contiguous(ValueId x) {
+  const Sizes usual = contiguous_strides(graph_.values[x].shape);
+  if (has_strides(graph_.values[x], usual)) return view(x, shape(x), evaluate(usual, {}));
+  const Attribute format{Attribute::Named{"memory_format", "contiguous_format"}};
+  return call("clone", {{"self", x}}, {{"memory_format", format}}, shape(x));
+}
+
 ValueId Builder::reshaped(ValueId x, const Integers& extents) {
   if (extents == shape(x)) return x;
   if (element_count(extents) != element_count(shape(x))) misfit();
-  if (const std::optional<Integers> steps = strides_as(extents, shape(x), strides(x)))
-    return view(x, extents, *steps);
-  const Attribute format{Attribute::Named{"memory_format", "contiguous_format"}};
-  return reshaped(call("clone", {{"self", x}}, {{"memory_format", format}}, shape(x)), extents);
+  const std::optional<Integers> steps = strides_as(extents, shape(x), strides(x));
+  return steps ? view(x, extents, *steps) : reshaped(contiguous(x), extents);
 }
 
 ValueId Builder::permuted(ValueId x, const std::vector<std::size_t>& order) {

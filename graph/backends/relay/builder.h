@@ -46,6 +46,8 @@ class Builder {
 
   /// Starts where `x` does.
   ValueId view(ValueId x, const Integers& extents, const Integers& steps);
+  /// With the usual strides on every axis, unit axes too. A copy only if the order must change.
+  ValueId contiguous(ValueId x);
   /// A view where the strides allow one, and else a copy.
   ValueId reshaped(ValueId x, const Integers& extents);
   /// Axis `i` of the view is axis `order[i]` of `x`.

@@ -48,7 +48,8 @@ class Filters {
     const Integers extents = has_group_axis_  ? with_taps({groups, first, second})
                              : has_multiplier ? with_taps({groups, out})
                                               : wanted;
-    return builder_.reshaped(layout_.to_plain(stored_, extents), wanted);
+    // ATen misreads a grouped weight that is channels-last except for the strides of its unit axes.
+    return builder_.contiguous(builder_.reshaped(layout_.to_plain(stored_, extents), wanted));
   }
 
  private:
