@@ -29,7 +29,7 @@ class CompiledModule(GraphModule):
             for child in path.split(".") if path else []:
                 owner = owner._modules[child]
             if leaf in owner._parameters:
-                owner._buffers[leaf] = owner._parameters.pop(leaf).detach()
+                owner._buffers[leaf] = owner._parameters.pop(leaf)
             owner._non_persistent_buffers_set.add(leaf)
 
     def _flat_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

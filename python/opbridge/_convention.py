@@ -150,8 +150,8 @@ class Convention:
                 raise ValueError(
                     f"{graph}: {f'input {names[at]!r}' if at < len(names) else 'a weight'} lies "
                     f"otherwise in memory than when it was traced, which was as {layout}. That "
-                    "matters to as_strided, and to a write beside reshape or contiguous. Compile "
-                    "the graph again for this layout."
+                    "matters to as_strided, to code that asks for strides, and to a write beside "
+                    "reshape or contiguous. Compile the graph again for this layout."
                 )
         if self.writes and not torch.compiler.is_compiling():
             self._refuse_shared_memory(graph, arguments)

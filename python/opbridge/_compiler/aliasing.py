@@ -1,7 +1,8 @@
 """Which of a recording's tensors share memory, and what follows from that for its writes."""
 
 import dataclasses
-from collections.abc import Iterable
+import itertools
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -59,6 +60,10 @@ class Aliasing:
                 return dataclasses.replace(source, is_detached=source.is_detached or detaches)
         return _Place(node)
 
+    def written(self) -> set[fx.Node]:
+        """The nodes whose memory a call may change."""
+        return {self._places[x].root for node in self._nodes for x in written_by(node)}
+
     def tracked_writes(self) -> set[str]:
         """The placeholders, by name, that autograd would see being written."""
         places = [
@@ -101,6 +106,31 @@ class Aliasing:
             for choice in choices ^ place.choices
             if positions[choice] < at < last_read
         }
+
+
+def refuse_writes_to_shared_state(
+    model: str, state: Mapping[fx.Node, Any], written: Collection[fx.Node]
+) -> None:
+    """``state`` has the model's own tensors by their placeholders, which include ``written``."""
+    used = [node for node in state if node.users or node in written]
+    for node, other in itertools.product(written, used):
+        if other is not node and _overlap(state[node], state[other]):
+            raise ValueError(
+                f"{model}: it writes {node.name!r}, which shares memory with {other.name!r}. Give "
+                "each its own memory, or use torch.compile."
+            )
+
+
+def _overlap(a: Tensor, b: Any) -> bool:
+    """Whether the stretches of memory that hold them do."""
+
+    def end(x: Tensor) -> int:
+        steps = zip(x.shape, x.stride(), strict=True)
+        return x.data_ptr() + x.itemsize * (1 + sum((size - 1) * step for size, step in steps))
+
+    if not isinstance(b, Tensor) or not torch._C._is_alias_of(a, b):  # type: ignore[attr-defined]
+        return False
+    return a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
 
 def _is_view_or_copy(node: fx.Node) -> bool:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 from opbridge._compiled import share_state
 from opbridge._compiler import probes
-from opbridge._compiler.aliasing import Aliasing
+from opbridge._compiler.aliasing import Aliasing, refuse_writes_to_shared_state
 from opbridge._compiler.lowering import Lowering, Request
 from opbridge._compiler.recording import Example, Recorder, Recording
 from opbridge._compiler.tracing import Traced
@@ -69,6 +69,8 @@ def _plain_modes() -> Iterator[None]:
 def _compile(recorder: Recorder, request: Request, dynamic_shapes: Any) -> nn.Module:
     recording, layouts = _record(recorder, request.arguments, dynamic_shapes)
     probes.refuse_python_state(recorder, recording)
+    written = Aliasing(recording.graph).written() & recording.state.keys()
+    refuse_writes_to_shared_state(request.name, recording.state, written)
     main = Lowering(Traced(recording), request)
     convention = _with_findings(main, recorder, recording, request.arguments, layouts)
 
@@ -103,7 +105,7 @@ def _record(
             node.name: describe_layout(
                 (inputs | recording.state)[node], by_offset and node in inputs
             )
-            for node, by_offset in Aliasing(recording.graph).layouts_that_matter().items()
+            for node, by_offset in _layouts_that_matter(recorder, recording).items()
         }
         unfaithful = [
             at
@@ -114,6 +116,16 @@ def _record(
             return recording, layouts
         for at in unfaithful:
             leaves[at] = _with_layout_of(given[at])
+
+
+def _layouts_that_matter(recorder: Recorder, recording: Recording) -> dict[fx.Node, bool]:
+    """As ``Aliasing``'s, and all the inputs of a model whose code branches on a layout."""
+    found = Aliasing(recording.graph).layouts_that_matter()
+    if probes.depends_on_layout(recorder, recording):
+        for node in recording.inputs:
+            if isinstance(node.meta.get("val"), Tensor):
+                found[node] = found.get(node, False) or recording.noticed.reads_offsets
+    return found
 
 
 def _with_layout_of(x: Tensor) -> Tensor:

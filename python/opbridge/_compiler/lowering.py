@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor, fx
 from torch.export.graph_signature import InputKind, OutputKind
 
 from opbridge._compiled import CompiledModule, compiled_module
+from opbridge._compiler.aliasing import refuse_writes_to_shared_state
 from opbridge._compiler.constants import Constants
 from opbridge._compiler.effects import has_effect
 from opbridge._compiler.epilogues import fuse_epilogues
@@ -64,7 +64,9 @@ class Lowering:
 
     def _sort_placeholders(self) -> list[fx.Node]:
         """Returns those that stand for the model's arguments."""
-        state = self._program.state_dict | self._program.constants
+        original = self._traced.recording.noticed.original
+        constants = {target: original(x) for target, x in self._program.constants.items()}
+        state = self._program.state_dict | constants
         written, user_inputs = self._written(), []
         placeholders = self._graph.find_nodes(op="placeholder")
         for node, spec in zip(placeholders, self._program.graph_signature.input_specs, strict=True):
@@ -119,15 +121,10 @@ class Lowering:
         )
 
     def _refuse_writes_to_shared_state(self) -> None:
+        """Batch norm's writes, for one, show only now that the ops are taken apart."""
         state = {node: self.weights[name] for name, node in self._weights.items()} | self._constants
-        written = {name: self._weights[name] for name in self._written() if name in self._weights}
-        used = [node for node in state if node.users or node in written.values()]
-        for (name, node), other in itertools.product(written.items(), used):
-            if other is not node and _overlap(state[node], state[other]):
-                raise ValueError(
-                    f"{self._request.name}: it writes {name!r}, which shares memory with another "
-                    "of its tensors. Give each its own memory, or use torch.compile."
-                )
+        written = [self._weights[name] for name in self._written() if name in self._weights]
+        refuse_writes_to_shared_state(self._request.name, state, written)
 
     def _find_obstacles(self) -> Mapping[fx.Node, str]:
         ends = [*self._inputs, *self._weights.values(), *self._constants, *self._outputs]
@@ -254,15 +251,3 @@ def _named_arguments(arguments: inspect.BoundArguments) -> Iterator[tuple[str, A
 
 def _is_variable(placeholder: fx.Node) -> bool:
     return isinstance(placeholder.meta.get("val"), (Tensor, *SYMBOLIC))
-
-
-def _overlap(a: Tensor, b: Any) -> bool:
-    """Whether the stretches of memory that hold them do."""
-
-    def end(x: Tensor) -> int:
-        steps = zip(x.shape, x.stride(), strict=True)
-        return x.data_ptr() + x.itemsize * (1 + sum((size - 1) * step for size, step in steps))
-
-    if not isinstance(b, Tensor) or not torch._C._is_alias_of(a, b):  # type: ignore[attr-defined]
-        return False
-    return a.data_ptr() < end(b) and b.data_ptr() < end(a)

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from opbridge._compiler.aliasing import Aliasing
 from opbridge._compiler.behaviour import behave_alike, give_same_result
-from opbridge._compiler.recording import Arguments, Prelude, Recorder, Recording
+from opbridge._compiler.recording import Arguments, Example, Prelude, Recorder, Recording
 
 
 @contextlib.contextmanager
@@ -29,10 +29,10 @@ def quietly() -> Iterator[None]:
         logging.disable(level)
 
 
-def _again(recorder: Recorder, main: Recording, prelude: Prelude | None) -> Recording | None:
+def _again(recorder: Recorder, example: Example, prelude: Prelude | None) -> Recording | None:
     try:
         with quietly():
-            return recorder.record(main.example, prelude)
+            return recorder.record(example, prelude)
     except Exception:
         return None
 
@@ -48,7 +48,7 @@ def depends_on_training(recorder: Recorder, main: Recording) -> bool:
 
     if not training:
         return False
-    other = _again(recorder, main, switch_off)
+    other = _again(recorder, main.example, switch_off)
     return other is None or not behave_alike(main, other)
 
 
@@ -57,7 +57,7 @@ def depends_on_order(recorder: Recorder, main: Recording, has_keywords: bool) ->
     args, kwargs = main.example.arguments
     if not has_keywords and not _has_dict([args, list(kwargs.values())]):
         return False
-    other = _again(recorder, main, _rotated)
+    other = _again(recorder, main.example, _rotated)
     return other is None or not behave_alike(main, other)
 
 
@@ -79,6 +79,29 @@ def _rotated(value: Any) -> Any:
     return rotated
 
 
+def depends_on_layout(recorder: Recorder, main: Recording) -> bool:
+    """Whether it would with its inputs laid out otherwise, because its code asks how they lie."""
+    if not (main.noticed.reads_strides or main.noticed.reads_offsets):
+        return False
+    for lay_out in Tensor.contiguous, _reversed_axes, _with_gaps:
+        arguments = pytree.tree_map_only(Tensor, lay_out, main.example.arguments)
+        other = _again(recorder, Example(arguments, main.example.dynamic_shapes), None)
+        if other is None or not behave_alike(main, other):
+            return True
+        if Aliasing(other.graph).layouts_that_matter():
+            return True
+    return False
+
+
+def _reversed_axes(x: Tensor) -> Tensor:
+    axes = range(x.dim())[::-1]
+    return x.permute(tuple(axes)).contiguous().permute(tuple(axes))
+
+
+def _with_gaps(x: Tensor) -> Tensor:
+    return x.new_empty((*x.shape, 2))[..., 1].detach()
+
+
 def refuse_python_state(recorder: Recorder, main: Recording) -> None:
     """A model may set attributes, such as a cached table, unless they change its next result."""
 
@@ -87,9 +110,9 @@ def refuse_python_state(recorder: Recorder, main: Recording) -> None:
         recorder.model(*args, **kwargs)
         return arguments
 
-    if not main.sets_attributes:
+    if not main.noticed.sets_attributes:
         return
-    other = _again(recorder, main, call_once_before)
+    other = _again(recorder, main.example, call_once_before)
     if other is None or not give_same_result(main, other):
         raise RuntimeError(
             f"{recorder.name}: each call leaves something in a module's attributes that changes "
@@ -103,5 +126,5 @@ def tracked_writes(recorder: Recorder, main: Recording) -> set[str]:
     if not Aliasing(main.graph).tracked_writes():
         return set()
     with torch.enable_grad():
-        other = _again(recorder, main, None)
+        other = _again(recorder, main.example, None)
     return Aliasing((other or main).graph).tracked_writes()

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,11 +29,31 @@ class Example:
     dynamic_shapes: Any
 
 
+@dataclasses.dataclass
+class Noticed:
+    """What the model's code did that its graph does not show."""
+
+    sets_attributes: bool = False
+    reads_strides: bool = False
+    reads_offsets: bool = False
+    #: The parameters that it used but does not own, as in a closure.
+    captured: dict[Hashable, Tensor] = dataclasses.field(default_factory=dict)
+
+    def original(self, constant: Any) -> Any:
+        """Export keeps only the ``.data`` of a captured parameter, which would go stale."""
+        is_plain = type(constant) is Tensor and constant.layout == torch.strided
+        return self.captured.get(_place(constant), constant) if is_plain else constant
+
+
+def _place(x: Tensor) -> Hashable:
+    return x.device, x.data_ptr(), x.dtype, x.shape, x.stride()
+
+
 class Recording:
     """The calls that the model's own code made, before any is taken apart."""
 
-    def __init__(self, example: Example, program: ExportedProgram, sets_attributes: bool) -> None:
-        self.example, self.program, self.sets_attributes = example, program, sets_attributes
+    def __init__(self, example: Example, program: ExportedProgram, noticed: Noticed) -> None:
+        self.example, self.program, self.noticed = example, program, noticed
         self.graph = inline_blocks(program.graph_module)
         #: What the model, and the ops that it called, found to be true of the sizes.
         self.guards = guards_of(program)
@@ -44,7 +64,9 @@ class Recording:
         state = program.state_dict | program.constants
         #: The model's own tensor, for each of the other placeholders.
         self.state: dict[fx.Node, Any] = {
-            node: state[spec.target] for node, spec in specs.items() if spec.target in state
+            node: noticed.original(state[spec.target])
+            for node, spec in specs.items()
+            if spec.target in state
         }
 
 
@@ -67,17 +89,24 @@ def is_literal(placeholder: fx.Node) -> bool:
 class _Faithful(TorchFunctionMode):
     """Makes the graph show the calls that tracing would pass over."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, noticed: Noticed) -> None:
         super().__init__()
-        self._name = name
+        self._name, self._noticed = name, noticed
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():  # Inside torch.cond and its kind.
             return func(*args, **(kwargs or {}))
+        for x in pytree.arg_tree_leaves(*args, **(kwargs or {})):
+            if issubclass(type(x), nn.Parameter) and x.layout == torch.strided:
+                self._noticed.captured[_place(x)] = x
         if func is Tensor.contiguous:
             func = aten.contiguous.default
+        elif func in (Tensor.is_contiguous, Tensor.stride, Tensor.dim_order):
+            self._noticed.reads_strides = True
+        elif func is Tensor.storage_offset:
+            self._noticed.reads_offsets = True
         elif func == Tensor.data.__get__:  # type: ignore[attr-defined]
             func = Tensor.detach
         elif func == Tensor.data.__set__:  # type: ignore[attr-defined]
@@ -135,9 +164,9 @@ class _Run:
     def __init__(self, recorder: "Recorder", prelude: Prelude | None) -> None:
         self._recorder, self._prelude = recorder, prelude
         self._thread, self._depth = threading.get_ident(), 0
-        self._mode, self._attributes = _Faithful(recorder.name), _Attributes()
+        self.noticed = Noticed()
+        self._mode, self._attributes = _Faithful(recorder.name, self.noticed), _Attributes()
         self._given: Mapping[Any, Any] = {}
-        self.sets_attributes = False
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -175,7 +204,7 @@ class _Run:
         if self._depth > 0:
             return
         self._mode.__exit__(None, None, None)
-        self.sets_attributes = self._attributes.restore()
+        self.noticed.sets_attributes = self._attributes.restore()
         returned = set(map(id, pytree.tree_leaves(result)))
         for path, tensor in _tensors_by_path((args, kwargs)).items():
             if self._given.get(path, tensor) is not tensor and id(tensor) not in returned:
@@ -213,4 +242,4 @@ class Recorder:
             program = torch.export.export(
                 self.model, *example.arguments, dynamic_shapes=example.dynamic_shapes
             )
-        return Recording(example, program, run.sets_attributes)
+        return Recording(example, program, run.noticed)

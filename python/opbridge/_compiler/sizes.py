@@ -92,13 +92,13 @@ def translate(value: Any, symbol: Callable[[Any], Json]) -> Json:
     parts = [translate(argument, symbol) for argument in term.args]
     if isinstance(term, sympy.Add):
         return ["+", *parts]
-    if isinstance(term, sympy.Mul | sympy.And):
+    if isinstance(term, sympy.Mul):
         return ["*", *parts]
     if isinstance(term, sympy.Pow | functions.PowByNatural) and parts[1] in range(1, 65):
         return ["*", *[parts[0]] * parts[1]]
     if isinstance(term, sympy.Max | functions.Max | sympy.Or):
         return ["max", *parts]
-    if isinstance(term, sympy.Min | functions.Min):
+    if isinstance(term, sympy.Min | functions.Min | sympy.And):
         return ["min", *parts]
     if isinstance(term, functions.FloorDiv):
         return ["//", *parts]

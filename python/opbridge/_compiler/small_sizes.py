@@ -21,8 +21,7 @@ from opbridge._compiler.recording import Example, Recorder, Recording
 from opbridge._compiler.sizes import Json, compare, difference, expression, translate
 from opbridge._compiler.tracing import Traced
 
-#: Of each kind: those with axes of length 1, and those with an empty axis.
-MOST_CASES = 15
+MOST_CASES = 20
 
 #: The value of each symbol that is short. The others are 2 or more.
 Case = dict[Any, int]
@@ -44,7 +43,12 @@ class SmallSizes:
     ) -> None:
         """``add_alternative`` gets each trace that differs, and raises if it cannot use it."""
         main = self.traced.recording
-        for case in self._cases():
+        for case in itertools.islice(self._cases(), MOST_CASES):
+            if any(
+                failed.items() <= case.items() and 0 in failed.values()
+                for failed, _ in self.refused
+            ):
+                continue
             try:
                 with quietly():
                     other = recorder.record(_shortened(recorder, main, case))
@@ -62,7 +66,7 @@ class SmallSizes:
             yield difference(1, self._is_case(case, symbol)), text
         if self.traced.long_sizes:
             cases = [
-                ["*", self._is_case(case, symbol), *(translate(x, symbol) for x in conditions)]
+                ["min", self._is_case(case, symbol), *(translate(x, symbol) for x in conditions)]
                 for case, conditions in [({}, []), *self.served]
             ]
             text = " and ".join(f"{describe(size)} >= 2" for size in self.traced.long_sizes)
@@ -74,23 +78,25 @@ class SmallSizes:
             compare("==" if size in case else ">=", symbol(size), case.get(size, 2))
             for size in self.traced.long_sizes
         )
-        return ["*", *tests]
+        return ["min", *tests]
 
-    def _cases(self) -> list[Case]:
-        """None for an axis that must be longer than 2 anyway, as under strided layers."""
-        least = {
-            size: length
-            for size, length in self.traced.long_sizes.items()
-            if not (self._excludes({size: 1}) and self._excludes({size: 2}))
-        }
-        short = [size for size, length in least.items() if length <= 1]
-        ones = (
-            dict.fromkeys(sizes, 1)
-            for count in range(1, len(short) + 1)
-            for sizes in itertools.combinations(short, count)
-        )
-        zeros = [{size: 0} for size, length in least.items() if length == 0]
-        return [*itertools.islice(ones, MOST_CASES), *zeros[:MOST_CASES]]
+    def _cases(self) -> Iterator[Case]:
+        """The likeliest come first: axes that are equally long in the example tend to stay so."""
+        # An axis that must be longer than 2 anyway, as under strided layers, has no short cases.
+        least = self.traced.long_sizes
+        free = [
+            x for x in least if least[x] < 2 and not all(self._excludes({x: n}) for n in (1, 2))
+        ]
+        equals: dict[int, list[Any]] = {}
+        for size in free:
+            equals.setdefault(self.traced.example_length(size), []).append(size)
+        seen = []
+        for case in itertools.chain(
+            _cases_of(list(equals.values())), _cases_of([[x] for x in free])
+        ):
+            if case not in seen and all(least[size] <= n for size, n in case.items()):
+                seen.append(case)
+                yield case
 
     def _excludes(self, case: Case) -> bool:
         try:
@@ -111,6 +117,15 @@ class SmallSizes:
         return conditions
 
 
+def _cases_of(groups: Sequence[Sequence[Any]]) -> Iterator[Case]:
+    """Some groups of symbols have length 1, and at most one has length 0. Few groups come first."""
+    for count in range(1, len(groups) + 1):
+        for chosen in itertools.combinations(groups, count):
+            ones = {size: 1 for group in chosen for size in group}
+            yield ones
+            yield from (ones | dict.fromkeys(group, 0) for group in chosen)
+
+
 def _exact(case: Case) -> dict[Any, Any]:
     return {size: sympy.Integer(length) for size, length in case.items()}
 
@@ -120,8 +135,10 @@ def _makes_something_of_nothing(node: fx.Node) -> bool:
 
     def are_empty(nodes: Sequence[fx.Node]) -> list[bool]:
         values = pytree.tree_leaves([each.meta.get("val") for each in nodes])
-        return [0 in map(expression, x.shape) for x in values if isinstance(x, Tensor)]
+        return [any(expression(n) == 0 for n in x.shape) for x in values if isinstance(x, Tensor)]
 
+    if getattr(node.target, "overloadpacket", None) is torch.ops.aten.cat:  # It stays whole.
+        return False
     return any(are_empty(node.all_input_nodes)) and not all(are_empty([node]))
 
 
@@ -139,11 +156,9 @@ def _shortened(recorder: Recorder, main: Recording, case: Case) -> Example:
         if not isinstance(leaf, Tensor):
             return leaf
         shape = [resized(*pair, growth) for pair in zip(leaf.shape, traced.shape, strict=True)]
-        return (
-            leaf.new_empty(shape, device="meta")
-            if growth
-            else leaf[tuple(map(slice, shape))].clone()
-        )
+        if growth or 0 in shape:
+            return leaf.new_empty(shape, device="meta" if growth else None)
+        return leaf[tuple(map(slice, shape))].clone()
 
     leaves, spec = pytree.tree_flatten(main.example.arguments)
     short, longer = (

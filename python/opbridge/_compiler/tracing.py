@@ -1,11 +1,14 @@
 """Takes a recording apart into ATen's simpler ops, and finds out what that assumed of the sizes."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
+from torch._C import DispatchKey
+from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from opbridge._compiler.decompositions import decompositions
@@ -16,6 +19,37 @@ from opbridge._compiler.sizes import expression, find_sources
 aten = torch.ops.aten
 
 
+def _decomposed(recording: Recording) -> ExportedProgram:
+    table = torch.export.default_decompositions()
+    # In pieces, nearest resizing is slower, and computes with floats that depend on the sizes.
+    opened = (op for op in table.keys() if "upsample_nearest" not in op.name())  # noqa: SIM118
+    composites = {op: table[op] for op in opened if op._can_decompose()}
+    formulas = composites | decompositions()
+    blocks = [block for node in recording.graph.nodes for block in node.meta.get("autocast", ())]
+    casts = torch._C._is_any_autocast_enabled() or any(is_enabled for *_, is_enabled in blocks)
+    with _opened_under_autocast(composites if casts else {}):
+        return recording.program.run_decompositions(formulas)
+
+
+@contextlib.contextmanager
+def _opened_under_autocast(composites: Mapping[Any, Any]) -> Iterator[None]:
+    """Export opens ops such as ``einsum`` where autocast cannot see the matmuls inside them.
+
+    This opens them at the dispatch key where eager mode does.
+    """
+    keys = DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA
+    added = [(op, key) for op in composites for key in keys if key not in op.py_kernels]
+    for op, key in added:
+        op.py_kernels[key] = composites[op]
+        op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        for op, key in added:
+            del op.py_kernels[key]
+            op._dispatch_cache.clear()
+
+
 class Traced:
     """A functional graph of ATen ops, without the assertions that can be made before it runs."""
 
@@ -24,9 +58,7 @@ class Traced:
         #: The targets of the constants that are a ``torch.tensor(...)`` in the model's code.
         targets = recording.program.graph_signature.inputs_to_lifted_tensor_constants
         self.literals = {targets.get(node.name) for node in recording.state if is_literal(node)}
-        table = torch.export.default_decompositions()
-        composites = {op: table[op] for op in table.keys() if op._can_decompose()}  # noqa: SIM118
-        self.program = recording.program.run_decompositions(composites | decompositions())
+        self.program = _decomposed(recording)
         unwrap_effects(self.program.graph)
 
         self._sources = find_sources(self.program.graph.find_nodes(op="placeholder"))
@@ -48,6 +80,11 @@ class Traced:
             if source.reading[:1] in ((), ("size",))
             and shape_env_of(self.program).var_to_range[size].lower >= 2
         }
+
+    def example_length(self, size: Any) -> int:
+        source = self._sources[size]
+        value = source.node.meta["val"]
+        return int((value.size(source.reading[1]) if source.reading else value).node.hint)
 
     def _least_allowed(self, size: Any) -> int:
         """``Dim.AUTO`` and ``Dim.DYNAMIC`` report a range from 2, whatever their ``min`` is."""
