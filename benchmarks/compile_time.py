@@ -1,5 +1,6 @@
 """How long the compiler takes, how that grows, and how tightly it packs memory."""
 
+import json
 import os
 import random
 import re
@@ -55,9 +56,8 @@ def time_one_compiler(name: str) -> None:
     def inductor(module: fx.GraphModule, inputs: Any) -> Any:
         return compile_fx(module, inputs, inner_compile=timed(compile_fx_inner))
 
-    ours = aot_autograd(
-        fw_compiler=timed(partial(_compile, cuda_graph=False)), decompositions=decompositions()
-    )
+    compiler = partial(_compile, name="timed", default_dtype=torch.float32, cuda_graph=False)
+    ours = aot_autograd(fw_compiler=timed(compiler), decompositions=decompositions())
     for model, inputs in [(lambda x: x.exp().sum(), [torch.ones(99)]), *models().values()]:
         seconds: list[float] = []
         with torch.no_grad():
@@ -92,7 +92,7 @@ def long_graph(nodes: int) -> str:
     graph = make_fx(function, tracing_mode="fake")(torch.ones(8, 16), torch.ones(16, 16)).graph
     importer = Importer(Roles(graph), "long")
     importer.add_nodes(graph.nodes)
-    return importer.to_json([graph.output_node().args[0]])
+    return json.dumps(importer.describe([graph.output_node().args[0]]))
 
 
 def arena_row(name: str, model: Callable[..., Any], inputs: Sequence[Tensor]) -> list[object]:

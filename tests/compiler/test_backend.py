@@ -135,6 +135,41 @@ def test_the_demo_has_eagers_loss_curve(ops):
     torch.testing.assert_close(*([step() for _ in range(6)] for step in steps), rtol=0, atol=1e-3)
 
 
+class Residual(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.body = nn.Sequential(*stage(channels, channels), *stage(channels, channels)[:2])
+
+    def forward(self, x):
+        y = self.body(x)
+        y += x
+        return y.relu_()
+
+
+def stage(given, made, stride=1):
+    convolution = nn.Conv2d(given, made, 3, stride, 1, bias=False)
+    return convolution, nn.BatchNorm2d(made), nn.ReLU(inplace=True)
+
+
+def test_a_resnet_under_autocast_has_eagers_loss_curve():
+    layers = *stage(3, 8), nn.MaxPool2d(3, 2, 1), Residual(8), *stage(8, 16, 2), Residual(16)
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 4))
+    images, labels, twin = torch.randn(16, 3, 16, 16), torch.arange(16) % 4, copy.deepcopy(model)
+    curves = []
+    for run in backend(model, fullgraph=True), twin:
+        optimizer = torch.optim.SGD(run.parameters(), 0.05)
+        curves.append([])
+        for _ in range(10):
+            with torch.autocast("cpu"):
+                loss = nn.functional.cross_entropy(run(images), labels)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            curves[-1].append(loss.item())
+    torch.testing.assert_close(*curves, rtol=0, atol=0.02)
+    assert curves[0][-1] < curves[0][0] - 0.2
+
+
 def test_a_pretrained_model_has_eagers_loss_curve():
     transformers = pytest.importorskip("transformers")
     try:

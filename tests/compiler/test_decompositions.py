@@ -3,8 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from opbridge._compiler.decompositions import _NAMES, decompositions
 from support.compiler import compile_traced, steps, trace
+
+aten = torch.ops.aten
+
+
+def statistics(w):
+    return w.detach(), w.detach().abs()
+
 
 FUNCTIONS = {
     "norms": [
@@ -13,6 +22,9 @@ FUNCTIONS = {
         lambda x, w: F.rms_norm(x, [19], w),
         lambda x, w: x.var(0) + torch.var_mean(x, correction=0)[1] * x.var(1, keepdim=True),
         lambda x, w: x.softmax(0) + x.log_softmax(1) + x.logsumexp(1, True),
+        lambda x, w: aten._safe_softmax(x, 1),
+        lambda x, w: aten._native_batch_norm_legit(x, w, w, True, 0.1, 1e-5)[0],
+        lambda x, w: aten._native_batch_norm_legit_no_training(x, w, w, *statistics(w), 0.1, 1)[0],
     ],
     "activations": [
         lambda x, w: F.elu(x) + F.mish(x) + F.softplus(x, 2) + F.silu(x) + F.leaky_relu(x),
@@ -21,8 +33,35 @@ FUNCTIONS = {
         lambda x, w: F.glu(x[:, 1:]) + x[:, :9].tanh().sigmoid(),
         lambda x, w: x.addcmul(x, w, value=2).addcdiv(x, w * w + 1).lerp(w, 0.3),
         lambda x, w: F.mse_loss(x, w.expand_as(x)),
+        lambda x, w: aten.native_dropout_backward(x, x > w, 2),
     ],
 }
+
+
+def with_gradients(functions):
+    def run(*inputs):
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        outputs = [function(*leaves) for function in functions]
+        gradients = [torch.autograd.grad(y, leaves, y, materialize_grads=True) for y in outputs]
+        return [y.detach() for y in outputs] + [each for pair in gradients for each in pair]
+
+    return run
+
+
+def listed_ops(traced):
+    """The names of the graph's ops that are to be taken apart."""
+    targets = (node.target for node in traced.graph.nodes)
+    return {op.overloadpacket.__name__ for op in targets if op in decompositions()}
+
+
+def test_every_listed_op_is_met_and_taken_apart():
+    run = with_gradients(FUNCTIONS["norms"] + FUNCTIONS["activations"])
+    inputs = torch.randn(5, 19), torch.randn(19)
+    whole = make_fx(run, tracing_mode="fake")(*inputs)
+    # Only a GPU's RMS norm is one op.
+    wanted = {name for name in _NAMES.split() if "rms_norm" not in name} | {"var", "var_mean"}
+    assert wanted - listed_ops(whole) == set()
+    assert wanted & listed_ops(trace(run, *inputs)) == set()
 
 
 @pytest.mark.parametrize(
@@ -34,12 +73,7 @@ FUNCTIONS = {
     ],
 )
 def test_values_and_gradients(family, dtype, tolerance):
-    def run(*inputs):
-        leaves = [x.detach().requires_grad_() for x in inputs]
-        outputs = [function(*leaves) for function in FUNCTIONS[family]]
-        gradients = [torch.autograd.grad(y, leaves, y, materialize_grads=True) for y in outputs]
-        return [y.detach() for y in outputs] + [each for pair in gradients for each in pair]
-
+    run = with_gradients(FUNCTIONS[family])
     inputs = torch.randn(5, 19, dtype=dtype), torch.randn(19, dtype=dtype)
     net = compile_traced(trace(run, *inputs))
     torch.testing.assert_close(list(net(*inputs)), run(*inputs), rtol=tolerance, atol=tolerance)

@@ -4,6 +4,7 @@ import copy
 import datetime
 import os
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -201,6 +202,42 @@ def compiled_dtensors():
     ).square().sum().backward()
     expected = torch.autograd.grad(ops.rms_norm(x, gain).square().sum(), (x, gain))
     torch.testing.assert_close([whole(x.grad) for x in sharded], list(expected))
+
+
+@scenario
+def a_tensor_parallel_mlp_has_eagers_loss_curve():
+    from torch.distributed.tensor import parallel
+
+    whole_model = nn.Sequential(nn.Linear(6, 16), nn.GELU(), nn.Linear(16, 6))
+    plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    shared = parallel.parallelize_module(copy.deepcopy(whole_model), mesh(), plan)
+    x, curves = torch.randn(8, 6), []
+    for model in shared, whole_model:
+
+        def loss_of(x, model=model):
+            return (model(x) - x).square().mean()
+
+        if model is shared:
+            loss_of = torch.compile(loss_of, backend="opbridge", fullgraph=True)
+        optimizer = torch.optim.SGD(model.parameters(), 0.2, foreach=False)
+        curves.append([])
+        for _ in range(6):
+            time.sleep(0.05 * dist.get_rank())  # The other rank then gets to each sum first.
+            loss = loss_of(x.clone().requires_grad_())
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            curves[-1].append(loss.item())
+    torch.testing.assert_close(*curves)
+
+
+@scenario
+def collectives_in_an_exported_graph():
+    from torch.distributed._functional_collectives import all_reduce
+
+    net = opbridge.compile(lambda x: all_reduce(x + 1, "sum", dist.group.WORLD) * 2, torch.ones(3))
+    time.sleep(0.1 * dist.get_rank())
+    assert net(torch.full([3], 1.0 + dist.get_rank())).tolist() == [10] * 3
 
 
 @scenario

@@ -11,7 +11,7 @@ from opbridge._compiler.decompositions import decompositions
 from opbridge._compiler.roles import Roles
 from opbridge._compiler.split import split
 
-#: Set to run every sample and many more seeds, which takes about twenty minutes.
+#: Set to run every sample and many more seeds, which takes hours.
 THOROUGH = bool(os.environ.get("OPBRIDGE_TEST_THOROUGH"))
 
 

@@ -1,0 +1,286 @@
+"""What `opbridge.compile` assumed of memory, of Python's state and of the modes is checked."""
+
+import copy
+import itertools
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import opbridge
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad():
+        yield
+
+
+class Holder(nn.Module):
+    """Runs `step(self, x)`, with the given buffers."""
+
+    def __init__(self, step, **buffers):
+        super().__init__()
+        self.step = step
+        for name, tensor in buffers.items():
+            self.register_buffer(name, tensor)
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def dense():
+    return torch.arange(12.0).view(4, 3)
+
+
+def gapped():
+    return torch.arange(24.0).view(4, 6)[:, :3]
+
+
+def late_read(x):
+    doubled = x * 2
+    flat = doubled.reshape(-1)
+    doubled.add_(1)
+    return flat
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.contiguous().mul_(2), lambda x: x.reshape(-1).add_(1), late_read],
+    ids=["contiguous", "reshape", "late_read"],
+)
+@pytest.mark.parametrize("layout", [dense, gapped, lambda: dense().view(3, 4).t()])
+def test_a_write_beside_a_view_or_copy(function, layout):
+    net, ours, theirs = opbridge.compile(function, layout()), layout(), layout()
+    assert_close((net(ours), ours), (function(theirs), theirs))
+    with pytest.raises(ValueError, match="input 'x' lies otherwise in memory"):
+        net(gapped() if layout is dense else dense())
+
+
+def copies_if_it_must(x):
+    return (x if x.is_contiguous() else x.contiguous()).add_(1)
+
+
+@pytest.mark.parametrize("function", [copies_if_it_must, lambda x: x * x.stride(0)])
+@pytest.mark.parametrize(("traced", "other"), [(dense, gapped), (gapped, dense)])
+def test_code_that_asks_for_the_layout(function, traced, other):
+    net, ours, theirs = opbridge.compile(function, traced()), traced(), traced()
+    assert_close((net(ours), ours), (function(theirs), theirs))
+    with pytest.raises(ValueError, match="input 'x' lies otherwise in memory"):
+        net(other())
+
+
+def test_asking_for_the_layout_is_free_where_it_changes_nothing():
+    net = opbridge.compile(lambda x: (x if x.is_contiguous() else x.contiguous()) + 1, dense())
+    assert_close(net(gapped()), gapped() + 1)
+
+
+def test_other_writes_take_any_layout():
+    def function(x):
+        return (x.add_(1).contiguous() * 2).flatten().relu_()
+
+    ours, theirs = gapped(), gapped()
+    assert_close((opbridge.compile(function, dense())(ours), ours), (function(theirs), theirs))
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_as_strided_sees_the_real_storage(freeze):
+    def step(self, x):
+        return self.table.as_strided([2], [2], 1) + x.as_strided([2], [1], 2)
+
+    model, x = Holder(step, table=torch.arange(9.0)[4:]), torch.arange(8.0)[3:]
+    net = opbridge.compile(model, x, freeze=freeze)
+    assert net(x).tolist() == [3, 6]
+    with pytest.raises(ValueError, match="lies otherwise"):
+        net(torch.arange(9.0)[4:])
+
+
+def test_an_expanded_weight_that_is_replaced():
+    model = Holder(lambda self, x: self.rows + x, rows=torch.arange(3.0).expand(4, 3))
+    net = opbridge.compile(model, dense())
+    model.rows = model.rows * torch.ones(4, 3)
+    assert_close(net(dense()), model(dense()))
+    model.rows = dense()
+    with pytest.raises(RuntimeError, match="'rows' had elements that shared memory"):
+        net(dense())
+
+
+def test_a_weight_whose_storage_has_shrunk():
+    model = nn.Linear(3, 5)
+    net = opbridge.compile(model, dense())
+    model.weight.untyped_storage().resize_(8)
+    with pytest.raises(RuntimeError, match="'weight' is not a dense tensor with data"):
+        net(dense())
+
+
+def test_data_may_be_written_but_not_replaced():
+    def add(self, x):
+        self.total.data += x
+        return self.total.data * 2
+
+    def replace(self, x):
+        self.total.data = self.total + x
+
+    net = opbridge.compile(Holder(add, total=torch.zeros(1)), torch.ones(1))
+    assert [net(torch.ones(1)).item() for _ in range(2)] == [2, 4]
+    with pytest.raises(RuntimeError, match=r"assigns to a tensor's \.data"):
+        opbridge.compile(Holder(replace, total=torch.zeros(1)), torch.ones(1))
+
+
+def test_a_written_buffer_may_not_overlap_another():
+    def step(self, x):
+        return self.a.add_(x) + self.b
+
+    memory = torch.zeros(4)
+    with pytest.raises(ValueError, match="writes 'b_a', which shares memory with 'b_b'"):
+        opbridge.compile(Holder(step, a=memory[:2], b=memory[1:3]), torch.ones(2))
+
+
+def keeps_a_tensor(self, x):
+    self.last = x + getattr(self, "last", 0)
+    return self.last
+
+
+def counts(self, x):
+    self.calls = getattr(self, "calls", 0) + 1
+    return x * self.calls
+
+
+@pytest.mark.parametrize("step", [keeps_a_tensor, counts])
+def test_state_in_attributes_is_refused(step):
+    model = Holder(step)
+    with pytest.raises(RuntimeError, match="leaves something in a module's attributes"):
+        opbridge.compile(model, torch.ones(2))
+    assert model(torch.ones(2)).tolist() == [1, 1]
+
+
+def test_attributes_that_change_no_result_are_taken():
+    def step(self, x):
+        if not hasattr(self, "table"):
+            self.table = torch.arange(3.0).cos()
+        self.shown = x * self.table
+        return self.shown + 1
+
+    assert_close(opbridge.compile(Holder(step), dense())(dense()), Holder(step)(dense()))
+
+
+def test_replacing_an_item_of_an_argument():
+    def function(state):
+        state["n"] = state["n"] + 1
+        return state["n"] * 2
+
+    with pytest.raises(RuntimeError, match=r"replaces the item \['n'\]"):
+        opbridge.compile(function, ({"n": torch.ones(1)},))
+
+
+def test_order_is_checked_only_where_it_matters():
+    a, b, c = torch.arange(3.0).split(1)
+    net = opbridge.compile(lambda d: list(d.values())[1] * 1, ({"a": a, "b": b, "c": c},))
+    with pytest.raises(TypeError, match="order of the items in input 'd'"):
+        net({"b": b, "a": a, "c": c})
+    net = opbridge.compile(lambda **named: torch.cat([*named.values()]), {"a": a, "b": b})
+    assert net(a=b, b=a).tolist() == [1, 0]
+    with pytest.raises(TypeError, match="order of its keywords"):
+        net(b=b, a=a)
+    net = opbridge.compile(lambda d: {k: x + 1 for k, x in d.items()}, ({"a": a, "b": b},))
+    assert net({"b": b, "a": c}) == {"a": 3, "b": 2}
+
+
+@pytest.mark.parametrize(
+    ("layer", "how"),
+    [*itertools.product(["dropout", "norm"], ["live", "frozen"]), ("dropout", "closure")],
+)
+def test_eval_after_a_compile_in_training_mode(layer, how):
+    model = nn.Sequential(nn.Dropout() if layer == "dropout" else nn.BatchNorm1d(3))
+    subject = (lambda x: model(x)) if how == "closure" else model
+    net = opbridge.compile(subject, dense(), freeze=how == "frozen")
+    for graph, switched in [(net, net), (net, model), [pickle.loads(pickle.dumps(net))] * 2]:
+        graph(dense())
+        switched.eval()
+        with pytest.raises(RuntimeError, match=r"compiled in training mode, and eval\(\)"):
+            graph(dense())
+        switched.train()
+
+
+def test_eval_is_free_where_it_changes_nothing():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Dropout(0.0))
+    net = opbridge.compile(model, dense())
+    assert_close(net.eval()(dense()), model.eval()(dense()))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.__setitem__(1, nn.Tanh()),
+        lambda model: model.append(nn.Tanh()),
+        lambda model: setattr(model[0], "shift", torch.ones(3)),
+    ],
+)
+def test_a_live_graph_refuses_a_model_that_was_rebuilt(change):
+    model = nn.Sequential(Holder(lambda self, x: x + self.shift), nn.ReLU())
+    model[0].shift = torch.zeros(3)
+    net = opbridge.compile(model, dense())
+    others = [copy.deepcopy(net), opbridge.compile(model, dense(), freeze=True)]
+    outer = torch.compile(lambda x: net(x) + 1, backend="eager", fullgraph=True)
+    assert_close(outer(dense()), dense() + 1)
+    change(model)
+    for stale in net, outer:
+        with pytest.raises(Exception, match="the model has changed"):
+            stale(dense())
+    assert_close([other(dense()) for other in others], [dense()] * 2)
+
+
+def test_a_closure_notices_new_parameters():
+    model = nn.Linear(3, 3)
+    net = opbridge.compile(lambda x: model(x), dense())
+    model.weight.data = torch.eye(3)
+    assert_close(net(dense()), model(dense()))
+    with torch.enable_grad(), pytest.raises(RuntimeError, match="only a forward pass"):
+        (net(dense()) + model.bias).sum().backward()
+    model.load_state_dict(nn.Linear(3, 3).state_dict(), assign=True)
+    with pytest.raises(RuntimeError, match="changed at or beside 'weight'"):
+        net(dense())
+
+
+@pytest.mark.parametrize("splits", [False, True])
+def test_no_gradient_passes_a_write_unnoticed(splits):
+    def step(self, x):
+        self.total.add_(x)
+        with torch.no_grad():
+            self.average.lerp_(x, 0.5)
+        return x.relu_().nonzero() if splits else x.relu_()
+
+    model = Holder(step, total=torch.zeros(2), average=torch.zeros(2))
+    net = opbridge.compile(model, torch.ones(2))
+    with torch.enable_grad():
+        leaf = torch.tensor([-1.0, 1.0], requires_grad=True)
+        hidden = leaf * 2
+        net(hidden)
+        for written in hidden, model.total:
+            with pytest.raises(RuntimeError, match="only a forward pass"):
+                (written + leaf).sum().backward(retain_graph=True)
+    assert (hidden.tolist(), model.average.tolist()) == ([0, 2], [-1, 1])
+    assert not model.average.requires_grad
+
+
+def test_no_gradient_passes_a_write_under_func_grad():
+    net = opbridge.compile(torch.relu_, torch.ones(2))
+
+    def loss(x):
+        hidden = x * 2
+        net(hidden)
+        return hidden.sum()
+
+    with pytest.raises(RuntimeError, match="only a forward pass"):
+        torch.func.grad(loss)(torch.tensor([-1.0, 1.0]))
+
+
+def test_what_pytorch_runs_gives_no_gradient_either():
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x[x > 0])
+
+    net = opbridge.compile(Reversed.apply, torch.ones(2))
+    with torch.enable_grad(), pytest.raises(RuntimeError, match="only a forward pass"):
+        net(torch.ones(2, requires_grad=True)).sum().backward()

@@ -1,0 +1,111 @@
+"""PyTorch's samples for all its ops and modules, as cases to compare with eager mode."""
+
+import itertools
+import random
+
+import torch
+from torch import Tensor, nn
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_modules import module_db
+from torch.utils import _pytree as pytree
+
+from support.differential import Case
+
+SUBJECTS = {info.full_name: info for info in op_db if "empty" not in info.name}
+SUBJECTS |= {info.name: info for info in module_db if not info.is_lazy}
+PRECISIONS = ["float32", "bfloat16", "int64", "autocast"]
+#: An entry, whether sizes vary, and a precision.
+SETTINGS = list(itertools.product(["compile", "backend"], [False, True], PRECISIONS))
+#: Of an op's, where sizes are fixed. Where they vary, a case takes several traces and has one.
+MOST_SAMPLES = 2
+
+
+class Applied(nn.Module):
+    """Calls an op or a module with a sample, whose tensors become its inputs."""
+
+    def __init__(self, subject, args, kwargs):
+        super().__init__()
+        self.subject = subject
+        leaves, spec = pytree.tree_flatten((args, kwargs), lambda x: isinstance(x, torch.Size))
+        places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+        tensors = [leaves[at] for at in places]
+        others = [None if at in places else leaf for at, leaf in enumerate(leaves)]
+
+        def fill(inputs):
+            given = dict(zip(places, inputs, strict=True))
+            return pytree.tree_unflatten([given.get(*item) for item in enumerate(others)], spec)
+
+        self.fill, self.tensors = fill, lambda: tensors
+
+    def forward(self, *inputs):
+        args, kwargs = self.fill(inputs)
+        return self.subject(*args, **kwargs)
+
+
+def _calls(info, dtype, rng, count, with_gradients):
+    torch.manual_seed(0)
+    if hasattr(info, "module_cls"):
+        training = rng.random() < 0.6
+        samples = info.module_inputs_func(info, "cpu", dtype, False, training)
+        sample = rng.choice([each for each in samples if each.forward_input])
+        made, given = sample.constructor_input, sample.forward_input
+        module = info.module_cls(*made.args, **made.kwargs).to(dtype).train(training)
+        return [Applied(module, given.args, given.kwargs)]
+    samples = list(info.sample_inputs("cpu", dtype, requires_grad=with_gradients))
+    return [
+        Applied(info.op, (sample.input, *sample.args), sample.kwargs)
+        for sample in rng.sample(samples, min(count, len(samples)))
+    ]
+
+
+def _maker(tensors, axes, length, with_gradients):
+    def fresh(x, varying):
+        needs_gradient, x = x.requires_grad, x.detach()
+        for axis in varying if length is not None else ():
+            x = x.narrow(axis, 0, length)
+        return x.clone().requires_grad_(needs_gradient and with_gradients)
+
+    return lambda: [fresh(*pair) for pair in zip(tensors, axes, strict=True)]
+
+
+def _is_cast(call):
+    """Where autocast changes nothing, the float32 case covers it."""
+
+    def dtypes(enabled):
+        with torch.autocast("cpu", enabled=enabled):
+            results = call(*[x.detach().clone() for x in call.tensors()])
+        return [getattr(x, "dtype", None) for x in pytree.tree_leaves(results)]
+
+    try:
+        return dtypes(True) != dtypes(False)
+    except (RuntimeError, AssertionError):  # The second is for an op that needs a GPU.
+        return False
+
+
+def cases(name, entry, varies, precision):
+    info, rng = SUBJECTS[name], random.Random(f"{name} {entry} {varies} {precision}")
+    dtype = getattr(torch, precision.replace("autocast", "float32"))
+    is_module = hasattr(info, "module_cls")
+    if not (dtype.is_floating_point if is_module else dtype in info.supported_dtypes("cpu")):
+        return
+    with_gradients = entry == "backend" and dtype.is_floating_point
+    with_gradients &= is_module or (info.supports_autograd and dtype in info.backward_dtypes)
+    try:
+        calls = _calls(info, dtype, rng, 1 if varies else MOST_SAMPLES, with_gradients)
+    except (RuntimeError, IndexError):  # Some modules' samples cannot be made in bfloat16.
+        return
+    for call in calls:
+        if precision == "autocast" and not _is_cast(call):
+            continue
+        tensors = call.tensors()
+        if is_module and with_gradients and tensors and tensors[0].is_floating_point():
+            tensors[0] = tensors[0].detach().requires_grad_()
+        # All the axes of one length vary together.
+        plain = [x for x in tensors if x.layout == torch.strided]
+        size = rng.choice([size for x in plain for size in x.shape if size > 2] or [None])
+        if varies and (size is None or len(plain) < len(tensors)):
+            continue
+        axes = [[at for at, own in enumerate(x.shape) if own == size] for x in tensors]
+        lengths = [None] + ([size - 1] + [1, 0] * (entry == "compile") if varies else [])
+        makers = [_maker(tensors, axes, length, with_gradients) for length in lengths]
+        yield Case(call, makers, axes if varies else None, precision == "autocast")
