@@ -50,6 +50,11 @@ void write_draft(const std::filesystem::path& draft, std::span<const std::string
   fill({::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666), name}, pieces, old);
 }
 
+void check_name(const std::filesystem::path& path) {
+  if (path.native().find('\0') == std::string::npos) return;
+  refuse(path.c_str(), ": the path goes on after a NUL character, which no file's name has.");
+}
+
 }  // namespace
 
 File::File(int descriptor, std::string name) : descriptor_(descriptor), name_(std::move(name)) {
@@ -61,6 +66,7 @@ File::~File() {
 }
 
 File File::open(const std::filesystem::path& path) {
+  check_name(path);
   std::string name = path.string();
   File file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK), std::move(name));
   if (!S_ISREG(status_of(file).st_mode)) refuse(file.name(), ": it is not a regular file.");
@@ -112,6 +118,7 @@ std::vector<std::filesystem::path> list_folder(const std::filesystem::path& fold
 void replace_file(const std::filesystem::path& path, std::span<const std::string_view> pieces,
                   OldDrafts old_drafts) {
   namespace fs = std::filesystem;
+  check_name(path);
   std::error_code absent;
   const fs::file_status old = fs::status(path, absent);
   if (fs::exists(old) && !fs::is_regular_file(old)) {

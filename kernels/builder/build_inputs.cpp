@@ -21,11 +21,13 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kAbsent = "-";
-constexpr std::string_view kPresent = "+";
+constexpr char kPresent = '+';
 
-std::string_view presence_of(const char* path) {
-  struct stat status{};
-  return stat(path, &status) == 0 && !S_ISDIR(status.st_mode) ? kPresent : kAbsent;
+/// Also says where links lead, since GCC lists a system header by the far end of them.
+std::string presence_of(const fs::path& path) {
+  std::error_code absent;
+  if (!fs::is_regular_file(path, absent)) return std::string(kAbsent);
+  return kPresent + fs::canonical(path, absent).string();
 }
 
 std::optional<std::string> text_of(const fs::path& path) {
@@ -141,7 +143,7 @@ std::optional<std::string> record_inputs(const std::set<fs::path>& files,
     states.emplace(file, digest_of(*text));
   }
   for (const fs::path& place : std::move(search).places()) {
-    states.try_emplace(place, presence_of(place.c_str()));
+    states.try_emplace(place, presence_of(place));
   }
   const auto started = change_time(start);
   std::string record;
@@ -156,8 +158,8 @@ bool inputs_are_unchanged(std::string_view record) {
   while (!record.empty()) {
     const std::string state = take_word(record);
     const std::string path = take_word(record);
-    if (state == kAbsent || state == kPresent) {
-      if (presence_of(path.c_str()) != state) return false;
+    if (state == kAbsent || state.starts_with(kPresent)) {
+      if (presence_of(path) != state) return false;
     } else if (const auto text = text_of(path); !text || digest_of(*text) != state) {
       return false;
     }

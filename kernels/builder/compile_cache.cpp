@@ -135,6 +135,7 @@ class Build {
  private:
   void compile(const fs::path& source, const std::string& object) const {
     Command command = compile_command(request_, source);
+    std::erase(command, "-MMD");  // It would leave the system's headers out of the list.
     command.insert(command.end(), {"-MD", "-MT", "x", "-MF", object + ".d", "-c",
                                    fs::absolute(source).string(), "-o", object});
     run_compiler(command, source);

@@ -124,7 +124,11 @@ void read_dynamic(Reader& reader, const Elf64_Shdr& section, const Sections& sec
     if (entry.d_tag != DT_RUNPATH && entry.d_tag != DT_RPATH && entry.d_tag != DT_NEEDED) continue;
     const std::string_view path = reader.text(sections[section.sh_link], entry.d_un.d_val);
     const ElfNeed need{std::string(path), section.sh_offset + at * sizeof(entry)};
-    if (entry.d_tag == DT_NEEDED) info.libraries.push_back(need);
+    if (entry.d_tag == DT_NEEDED) {
+      info.libraries.push_back(need);
+    } else {
+      info.search_path = path;
+    }
     if (path.find("$ORIGIN") != std::string_view::npos ||
         path.find("${ORIGIN}") != std::string_view::npos) {
       info.origin_paths.push_back(need);

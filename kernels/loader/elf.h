@@ -43,6 +43,8 @@ struct ElfInfo {
   std::vector<ElfNeed> libraries;
   /// The exports of which the dynamic linker keeps one for the whole process (STB_GNU_UNIQUE).
   std::vector<ElfNeed> unique_variables;
+  /// The folders where it looks for those libraries, separated by colons.
+  std::string search_path;
   /// The search paths and libraries that are given relative to its own folder.
   std::vector<ElfNeed> origin_paths;
   /// Those that have bytes in the file.

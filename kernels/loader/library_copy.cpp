@@ -16,6 +16,8 @@ std::size_t segment_start_after(std::size_t end) {
   return (end + kSegmentAlignment - 1) / kSegmentAlignment * kSegmentAlignment;
 }
 
+}  // namespace
+
 std::string with_origin(std::string path, const std::string& folder) {
   for (const std::string_view name : {"${ORIGIN}", "$ORIGIN"}) {
     for (std::size_t at = path.find(name); at != std::string::npos; at = path.find(name, at)) {
@@ -24,8 +26,6 @@ std::string with_origin(std::string path, const std::string& folder) {
   }
   return path;
 }
-
-}  // namespace
 
 LibraryCopy::LibraryCopy(const LibraryImage& image) : image_(image), file_(image.copy_to_file()) {}
 

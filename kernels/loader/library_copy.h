@@ -11,6 +11,9 @@
 
 namespace opbridge {
 
+/// `path`, with `folder` wherever it says $ORIGIN.
+[[nodiscard]] std::string with_origin(std::string path, const std::string& folder);
+
 class LibraryCopy {
  public:
   /// Borrows `image`.

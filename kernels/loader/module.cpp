@@ -5,6 +5,7 @@
 #include "kernels/base/fork_gate.h"
 #include "kernels/loader/cpu_needs.h"
 #include "kernels/loader/ffi_abi.h"
+#include "kernels/loader/linked_libraries.h"
 #include "kernels/loader/tvm_abi.h"
 
 namespace opbridge {
@@ -27,6 +28,7 @@ std::shared_ptr<const Module> Module::open(const std::filesystem::path& path) {
 std::shared_ptr<const Module> Module::open(std::unique_ptr<const LibraryImage> image,
                                            std::vector<TvmCudaCode> cuda) {
   const ForkGate one_at_a_time;
+  check_linked_libraries(*image);
   static std::vector<std::weak_ptr<const Module>> known;
   std::erase_if(known, [](const auto& weak) { return weak.expired(); });
   for (const auto& weak : known) {

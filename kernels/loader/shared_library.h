@@ -45,6 +45,8 @@ class LibraryImage {
   [[nodiscard]] const std::string& name() const { return name_; }
   /// Whether it was read from a file of its own, and not from a bundle.
   [[nodiscard]] bool has_file() const { return !folder_.empty(); }
+  /// That file's folder, which is its $ORIGIN.
+  [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
   [[nodiscard]] std::string_view bytes() const { return bytes_; }
   [[nodiscard]] std::string_view bytes(const ElfSection& section) const {
     return bytes_.substr(section.offset, section.size);

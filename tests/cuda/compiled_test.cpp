@@ -104,9 +104,10 @@ TEST_F(CompiledOnGpu, TakesCodeFromTheCacheOrABundleAndMendsADamagedEntry) {
   };
   const std::string bytes = saved();
   const fs::path entry = fs::directory_iterator(cache / "images")->path();
-  const fs::file_time_type written = fs::last_write_time(entry);
+  // A file that is written anew is no longer the one that the link names.
+  fs::create_hard_link(entry, cache / "link");
   EXPECT_EQ(saved(), bytes);
-  EXPECT_EQ(fs::last_write_time(entry), written);
+  EXPECT_TRUE(fs::equivalent(entry, cache / "link"));
   fs::resize_file(entry, 100);
   EXPECT_EQ(saved(), bytes);
 

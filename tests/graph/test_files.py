@@ -218,3 +218,11 @@ def test_a_kernel_that_may_be_from_tvm_0_7_to_0_9_gets_128_byte_alignment():
     x = torch.arange(20.0)
     for part in (x, x[16:]):
         assert torch.equal(lib.add_one(part), part + 1)
+
+
+def test_a_path_is_not_cut_at_a_nul(tmp_path):
+    path = export(tmp_path, *scaling_graph())
+    with pytest.raises(RuntimeError, match="after a NUL"):
+        opbridge.load_graph(f"{path}\0x")
+    with pytest.raises(RuntimeError, match="after a NUL"):
+        opbridge.load_graph(path).save(f"{path}\0x")

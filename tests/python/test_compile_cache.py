@@ -368,3 +368,18 @@ def test_a_cuda_source_may_export_a_plain_kernel(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "Ada")
     plain = kernel("5").replace('__attribute__((visibility("default")))', "")
     assert value_of(built(written(tmp_path / "k.cu", plain))) == 5
+
+
+def test_a_link_to_system_headers_may_move(tmp_path):
+    source, link = written(tmp_path / "k.c", kernel("V", "#include <v.h>")), tmp_path / "current"
+    for value in 1, 2:
+        link.unlink(missing_ok=True)
+        link.symlink_to(written(tmp_path / f"v{value}/v.h", f"#define V {value}").parent)
+        assert value_of(built(source, flags=["-isystem", str(link)])) == value
+
+
+def test_no_flag_hides_the_systems_headers(tmp_path):
+    source = written(tmp_path / "k.c", kernel("V", "#include <v.h>"))
+    for value in 1, 2:
+        written(tmp_path / "system/v.h", f"#define V {value}")
+        assert value_of(built(source, flags=["-isystem", "system", "-MMD"])) == value

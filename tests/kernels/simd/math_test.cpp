@@ -34,7 +34,8 @@ std::vector<Claim<T>> claims() {
       {"expm1", kExpm1, [](X x) { return std::expm1(x); }, 2.5},
       {"log", kLog, [](X x) { return std::log(x); }, 1.5},
       {"log2", kLog2, [](X x) { return std::log2(x); }, 1.5},
-      {"log10", kLog10, [](X x) { return std::log10(x); }, 1.5},
+      // For double it is the C library's, which claims 2.
+      {"log10", kLog10, [](X x) { return std::log10(x); }, std::is_same_v<T, float> ? 1.5 : 2},
       {"log1p", kLog1p, [](X x) { return std::log1p(x); }, 1.5},
       {"tanh", kTanh, [](X x) { return std::tanh(x); }, 3},
       {"sigmoid", kSigmoid, [](X x) { return 1 / (1 + std::exp(-x)); }, 3},

@@ -203,7 +203,7 @@ OPBRIDGE_SIMD_INLINE V log2(V x) {
   }
 }
 
-/// Within 1.5 ulp, and exact at the powers of 10.
+/// Within 1.5 ulp for float and 2 for double, and exact at the powers of 10.
 template <class V>
 OPBRIDGE_SIMD_INLINE V log10(V x) {
   using namespace detail;
