@@ -92,7 +92,7 @@ def long_graph(nodes: int) -> str:
     graph = make_fx(function, tracing_mode="fake")(torch.ones(8, 16), torch.ones(16, 16)).graph
     importer = Importer(Roles(graph), "long")
     importer.add_nodes(graph.nodes)
-    return json.dumps(importer.describe([graph.output_node().args[0]]))
+    return json.dumps(importer.describe(graph.output_node().all_input_nodes))
 
 
 def arena_row(name: str, model: Callable[..., Any], inputs: Sequence[Tensor]) -> list[object]:

@@ -26,11 +26,14 @@ PyObject* item(PyObject* dict, const py::object& key) {
 
 bool is_unchanged(const WatchedTable& watched) {
   const auto& [table, size, items] = watched;
-  return (size < 0 || PyDict_GET_SIZE(table.ptr()) == size) &&
-         std::ranges::all_of(items, [&](const auto& wanted) {
-           return PyDict_GetItem(std::get<0>(watched).ptr(), wanted.first.ptr()) ==
-                  wanted.second.ptr();
-         });
+  const bool is_dict = PyDict_Check(table.ptr());
+  if (size >= 0 && size != (is_dict ? PyDict_GET_SIZE(table.ptr()) : PyObject_Size(table.ptr())))
+    return false;
+  for (const auto& [key, value] : items) {
+    if (is_dict ? item(table.ptr(), key) != value.ptr() : !py::object(table[key]).is(value))
+      return false;
+  }
+  return true;
 }
 
 /// Finds the weights anew in every call, from the module down. Nothing is cached that an
@@ -61,8 +64,8 @@ class FastCall {
   PyObject* operator()(PyObject* module, PyObject* positional, PyObject* keywords) const {
     const std::size_t count = graph_->program().interface().arguments.size();
     Objects objects(count);
-    if (at::impl::torch_function_mode_enabled() || !find_inputs(positional, keywords, objects) ||
-        !std::ranges::all_of(watched_, is_unchanged)) {
+    if (!std::ranges::all_of(watched_, is_unchanged)) Py_RETURN_NONE;
+    if (at::impl::torch_function_mode_enabled() || !find_inputs(positional, keywords, objects)) {
       Py_RETURN_NOTIMPLEMENTED;
     }
     find_weights(module, objects);

@@ -293,10 +293,13 @@ void check_argument(const Program::Interface& interface, std::size_t position,
            wanted, ". Move it there.");
   }
   if (!within(tensor.key_set(),
-              kPlainKeys.add(DispatchKey::Python).add(DispatchKey::PythonTLSSnapshot)) ||
-      !has_its_data(tensor)) {
+              kPlainKeys.add(DispatchKey::Python).add(DispatchKey::PythonTLSSnapshot))) {
     refuse(label(interface, position),
            " is not a dense tensor with data of its own. Convert it to one.");
+  }
+  if (!has_its_data(tensor)) {
+    refuse(label(interface, position),
+           " has a storage that was freed or is too small for it. Bring its data back first.");
   }
   check_type(interface, position, tensor, tensor.sizes(), std::equal_to<>());
 }

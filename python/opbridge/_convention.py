@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from opbridge._layouts import Layout, has_layout
+from opbridge._layouts import Layout, has_layout, may_overlap_itself
 from opbridge._model_watch import training_error
 
 #: An argument's leaves by their paths: None for one that the graph takes, or else the repr of the
@@ -27,6 +27,17 @@ def _leaves(value: Any) -> dict[str, Any]:
 def describe_argument(value: Any, variables: Iterator[bool]) -> Leaves:
     """Takes an item of ``variables`` for each leaf."""
     return {path: None if next(variables) else repr(leaf) for path, leaf in _leaves(value).items()}
+
+
+def describe_sequences(value: Any) -> str:
+    """Which are lists and which tuples: ``x[[0, 1]]`` is not ``x[(0, 1)]``."""
+    if isinstance(value, Mapping):
+        return "".join(describe_sequences(value[key]) for key in sorted(value, key=repr))
+    if not isinstance(value, list | tuple):
+        return ""
+    return ("[{}]" if isinstance(value, list) else "({})").format(
+        "".join(map(describe_sequences, value))
+    )
 
 
 def describe_result(spec: Any) -> Any:
@@ -81,6 +92,8 @@ class Convention:
     trains: bool = False
     #: The writes that the model hides from autograd.
     untracked: Sequence[int] = ()
+    #: The names of the constant arguments, each with what ``describe_sequences`` gave.
+    sequences: Sequence[tuple[str, str]] = ()
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
@@ -138,6 +151,12 @@ class Convention:
                         f"{graph}: input {name + path!r} is {leaves[path]!r}, but was compiled as "
                         f"the constant {fixed}. Pass a tensor, or compile the graph again."
                     )
+        for name, sequences in self.sequences:
+            if describe_sequences(given[name]) != sequences:
+                raise ValueError(
+                    f"{graph}: input {name!r} has a list where it was compiled with a tuple, or "
+                    "the reverse. Pass the same constant, or compile the graph again."
+                )
         return inputs
 
     def check(self, graph: str, arguments: Sequence[Any], training: bool) -> None:
@@ -173,6 +192,11 @@ class Convention:
     def _refuse_shared_memory(self, graph: str, arguments: Sequence[Any]) -> None:
         inputs = range(len(self.input_names()))
         for written in self.writes:
+            if isinstance(arguments[written], Tensor) and may_overlap_itself(arguments[written]):
+                raise ValueError(
+                    f"{graph}: it writes an argument whose elements share memory, as after expand "
+                    "or unfold. Clone it."
+                )
             for other in inputs if written not in inputs else range(len(arguments)):
                 pair = arguments[written], arguments[other]
                 if (

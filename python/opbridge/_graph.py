@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from opbridge import _native
 from opbridge._graph_profile import Profile, profile_graph
 from opbridge._library import StrPath
-from opbridge._model_watch import Table, check_unchanged
+from opbridge._model_watch import ModelWatch
 
 #: Covers the names and attributes of the classes that a pickled graph holds.
 _PICKLE_VERSION = 1
@@ -28,16 +28,20 @@ def add_weight(module: nn.Module, path: Sequence[str], weight: Tensor) -> None:
     kept[path[-1]] = weight
 
 
-def find_weights(module: nn.Module, paths: Sequence[Sequence[str]]) -> list[Tensor]:
+def find_weights(module: nn.Module, graph: str, paths: Sequence[Sequence[str]]) -> list[Tensor]:
     weights = []
     for path in paths:
         owner: Any = module
         for name in path[:-1]:
             owner = owner._modules[name]
         leaf = path[-1]
-        weights.append(
-            owner._parameters[leaf] if leaf in owner._parameters else getattr(owner, leaf)
-        )
+        found = owner._parameters[leaf] if leaf in owner._parameters else getattr(owner, leaf, None)
+        if found is None:
+            raise RuntimeError(
+                f"{graph}: its weight {'.'.join(path)!r} was removed. Put it back, or compile the "
+                "model again."
+            )
+        weights.append(found)
     return weights
 
 
@@ -58,7 +62,7 @@ class GraphModule(nn.Module):
         if graph.is_for_cuda and torch.cuda.is_available():
             torch.cuda.init()  # Python's side has deferred work of its own, such as seeding.
         self._graph = graph
-        self._watch([])
+        self._watch(ModelWatch())
         # Plain values, which a tracer can read.
         self._graph_name = graph.name
         self._digest = graph.digest
@@ -66,13 +70,13 @@ class GraphModule(nn.Module):
         self._weight_paths = tuple(tuple(name.split(".")) for name in graph.weight_names)
         self._output_count = graph.output_count
 
-    def _watch(self, tables: list[Table]) -> None:
-        """Calls raise once one of these has changed. A copy of the module watches nothing."""
-        self._watched = tables
-        self._fast_call = self._graph.fast_call(tables)
+    def _watch(self, watch: ModelWatch) -> None:
+        """Calls raise once the model has changed. A copy of the module watches nothing."""
+        self._watched = watch
+        self._fast_call = self._graph.fast_call(watch.tables())
 
     def _weights(self) -> list[Tensor]:
-        return find_weights(self, self._weight_paths)
+        return find_weights(self, self._graph_name, self._weight_paths)
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         names = self._input_names
@@ -102,11 +106,13 @@ class GraphModule(nn.Module):
         return self._bind(args, kwargs)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling():
-            result = self._fast_call(self, args, kwargs)
-            if result is not NotImplemented:
-                return result
-        check_unchanged(self._graph_name, self._watched)
+        result = None if is_dynamo_compiling() else self._fast_call(self, args, kwargs)
+        if result is None:
+            self._watched.check(self._graph_name)
+            if not (is_dynamo_compiling() or self._watched.values):
+                self._watch(self._watched)  # The change was harmless.
+        elif result is not NotImplemented:
+            return result
         arguments = [*self._bind(args, kwargs), *self._weights()]
         outputs = torch.ops.opbridge.run_graph.default(self._digest, arguments)
         if self._output_count == 1:
@@ -118,6 +124,7 @@ class GraphModule(nn.Module):
 
         With ``keep_values``, the result also holds a copy of everything that each node wrote.
         """
+        self._watched.check(self._graph_name)
         arguments = [*self._flat_inputs(args, kwargs), *self._weights()]
         return profile_graph(self._graph, arguments, keep_values)
 
@@ -130,7 +137,7 @@ class GraphModule(nn.Module):
 
         If this fails, a file that was at ``path`` is left whole.
         """
-        check_unchanged(self._graph_name, self._watched)
+        self._watched.check(self._graph_name)
         self._graph.save(os.fsencode(path), self._weights())
 
     def extra_repr(self) -> str:

@@ -17,6 +17,17 @@ def is_dense(tensor: Tensor) -> bool:
     return has_layout(tensor, _axis_order(tensor))
 
 
+def may_overlap_itself(tensor: Tensor) -> bool:
+    if tensor.is_contiguous():
+        return False
+    reach = 0
+    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and step <= reach:
+            return True
+        reach += (size - 1) * step
+    return False
+
+
 def describe_layout(tensor: Tensor, with_offset: bool) -> Layout:
     layout = _axis_order(tensor) if is_dense(tensor) else {"strides": list(tensor.stride())}
     return layout | {"offset": tensor.storage_offset()} if with_offset else layout

@@ -1,54 +1,67 @@
 """Notices the changes to a model that its graph cannot follow."""
 
-from collections.abc import Iterable, Sequence
+import dataclasses
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-#: One of a module's dictionaries, its size or -1 for any, and the very objects that it must hold.
-Table = tuple[dict[str, Any], int, list[tuple[str, Any]]]
-
-
-def watch_model(
-    model: nn.Module,
-    modules: Iterable[dict[str, Any]],
-    captured: Sequence[Tensor] | None,
-    trains: bool,
-) -> list[Table]:
-    """``modules`` has the attributes of each that was traced.
-
-    ``captured`` lists the tensors that the graph holds itself, or is None if it is frozen. It finds
-    the model's own parameters and buffers anew in each call.
-    """
-    own = {id(vars(module)) for module in model.modules()}
-    held = set(map(id, captured or ()))
-    tables: list[Table] = []
-    for attributes in modules:
-        if trains and attributes["training"]:
-            tables.append((attributes, -1, [("training", True)]))
-        if captured is None:
-            continue
-        children = attributes["_modules"]
-        tables.append((children, len(children), list(children.items())))
-        weights = (
-            [] if id(attributes) in own else [attributes["_parameters"], attributes["_buffers"]]
-        )
-        for table in (attributes, *weights):
-            tables.append((table, -1, [item for item in table.items() if id(item[1]) in held]))
-    return [table for table in tables if table[2]]
+#: A dict or a list, its size or -1 for any, and the very objects that it must hold at some keys.
+Table = tuple[Any, int, list[tuple[Any, Any]]]
 
 
-def check_unchanged(graph: str, tables: Sequence[Table]) -> None:
-    for table, size, items in tables:
-        for key, value in items:
-            if key in table and table[key] is value and size in (-1, len(table)):
-                continue
-            if key == "training":
+@dataclasses.dataclass
+class ModelWatch:
+    """``_compiler/watching.py`` fills it in."""
+
+    #: Each with what a change to it means.
+    fixed: list[tuple[Table, str]] = dataclasses.field(default_factory=list)
+    #: The attributes of the modules that were in training mode, if that mattered.
+    training: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    #: The attributes of the modules that ran their class's ``forward``.
+    unpatched: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    #: For each tied weight, the dicts that must go on holding one tensor, with its key in each.
+    ties: list[list[tuple[dict[str, Any], str]]] = dataclasses.field(default_factory=list)
+    #: The tensors that the model read into Python, each with a copy from that time.
+    values: list[tuple[Tensor, Tensor]] = dataclasses.field(default_factory=list)
+
+    def tables(self) -> list[Table]:
+        """While these hold, ``check`` would pass again, and native code can see that sooner."""
+        never: Table = ({}, 1, [])
+        return [
+            *(table for table, _ in self.fixed),
+            *((attributes, -1, [("training", True)]) for attributes in self.training),
+            *((attributes, len(attributes), []) for attributes in self.unpatched),
+            *((table, -1, [(key, table[key])]) for tie in self.ties for table, key in tie),
+            *([never] if self.values else []),
+        ]
+
+    def check(self, graph: str) -> None:
+        for attributes in self.training:
+            if not attributes["training"]:
                 raise training_error(graph)
+        if change := self._find_change():
             raise RuntimeError(
-                f"{graph}: the model has changed at or beside {key!r} since it was compiled. "
-                "Compile it again, or pass freeze=True for a graph that is independent of it."
+                f"{graph}: the model has changed since it was compiled: {change}. Compile it "
+                "again, or pass freeze=True for a graph that is independent of it."
             )
+
+    def _find_change(self) -> str | None:
+        for (table, size, items), change in self.fixed:
+            if size not in (-1, len(table)):
+                return change
+            for key, value in items:
+                if (isinstance(table, dict) and key not in table) or table[key] is not value:
+                    return f"{change}, at {key!r}"
+        if any("forward" in attributes for attributes in self.unpatched):
+            return "a module's forward was replaced"
+        for (first, name), *others in self.ties:
+            if any(key not in table or table[key] is not first.get(name) for table, key in others):
+                return f"{name!r} is no longer tied"
+        for tensor, copy in self.values:
+            if not torch.equal(tensor, copy):
+                return "a tensor has other values than Python read from it"
+        return None
 
 
 def training_error(graph: str) -> RuntimeError:

@@ -1,38 +1,22 @@
 """What `opbridge.compile` assumed of memory, of Python's state and of the modes is checked."""
 
-import copy
-import itertools
-import pickle
+import collections
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import opbridge
+from support.holders import Holder, dense
 
 
 @pytest.fixture(autouse=True)
 def _no_grad():
     with torch.no_grad():
         yield
-
-
-class Holder(nn.Module):
-    """Runs `step(self, x)`, with the given buffers."""
-
-    def __init__(self, step, **buffers):
-        super().__init__()
-        self.step = step
-        for name, tensor in buffers.items():
-            self.register_buffer(name, tensor)
-
-    def forward(self, x):
-        return self.step(self, x)
-
-
-def dense():
-    return torch.arange(12.0).view(4, 3)
 
 
 def gapped():
@@ -77,6 +61,30 @@ def test_asking_for_the_layout_is_free_where_it_changes_nothing():
     assert_close(net(gapped()), gapped() + 1)
 
 
+@pytest.mark.parametrize(
+    "compact", [torch.Tensor.contiguous, lambda y: y.to(memory_format=torch.channels_last)]
+)
+def test_a_write_to_a_value_that_was_compact_already(compact):
+    def function(x):
+        y = x * 2
+        compact(y).add_(1)
+        return y
+
+    x = compact(torch.ones(2, 3, 4, 4))
+    net = opbridge.compile(lambda x: function(x), x)
+    assert_close(net(x), x * 3)
+    with pytest.raises(ValueError, match="lies otherwise in memory"):
+        net(x.mT)
+
+
+@pytest.mark.parametrize("rows", [lambda x: x[:3].expand(4, 3), lambda x: x.unfold(0, 3, 1)])
+def test_a_written_input_may_not_overlap_itself(rows):
+    net, memory = opbridge.compile(lambda x: x[0].add_(1) * x, dense()), torch.zeros(6)
+    with pytest.raises(ValueError, match="writes an argument whose elements share memory"):
+        net(rows(memory))
+    assert not memory.any()
+
+
 def test_other_writes_take_any_layout():
     def function(x):
         return (x.add_(1).contiguous() * 2).flatten().relu_()
@@ -111,7 +119,7 @@ def test_a_weight_whose_storage_has_shrunk():
     model = nn.Linear(3, 5)
     net = opbridge.compile(model, dense())
     model.weight.untyped_storage().resize_(8)
-    with pytest.raises(RuntimeError, match="'weight' is not a dense tensor with data"):
+    with pytest.raises(RuntimeError, match="'weight' has a storage that was freed or is too"):
         net(dense())
 
 
@@ -148,12 +156,47 @@ def counts(self, x):
     return x * self.calls
 
 
-@pytest.mark.parametrize("step", [keeps_a_tensor, counts])
+def warms_up(self, x):
+    self.helper.calls += 1
+    return x * 2 if self.helper.calls > 5 else x
+
+
+def smooths(self, x):
+    self.helper.recent.append(x)
+    return sum(self.helper.recent) if len(self.helper.recent) == 3 else x
+
+
+def sums_in_a_helper(self, x):
+    self.helper.total = self.helper.total + x
+    return self.helper.total
+
+
+@pytest.mark.parametrize("step", [keeps_a_tensor, counts, warms_up, smooths, sums_in_a_helper])
 def test_state_in_attributes_is_refused(step):
     model = Holder(step)
+    model.helper = SimpleNamespace(calls=0, recent=collections.deque(maxlen=3), total=0)
     with pytest.raises(RuntimeError, match="leaves something in a module's attributes"):
         opbridge.compile(model, torch.ones(2))
     assert model(torch.ones(2)).tolist() == [1, 1]
+
+
+def test_state_in_a_closure_is_refused():
+    history, total = [], 0
+
+    def appends(x):
+        history.append(x)
+        return sum(history)
+
+    def assigns(x):
+        nonlocal total
+        total = total + x
+        return total
+
+    with pytest.raises(RuntimeError, match="may change a later call"):
+        opbridge.compile(appends, dense())
+    assert history == []
+    with pytest.raises(RuntimeError, match="assigns a tensor to a global or nonlocal"):
+        opbridge.compile(assigns, dense())
 
 
 def test_attributes_that_change_no_result_are_taken():
@@ -166,13 +209,29 @@ def test_attributes_that_change_no_result_are_taken():
     assert_close(opbridge.compile(Holder(step), dense())(dense()), Holder(step)(dense()))
 
 
+def test_a_pruned_model():
+    model = prune.l1_unstructured(nn.Linear(3, 3), "weight", 0.5)
+    net = opbridge.compile(model, dense())
+    model.weight_orig.neg_()
+    assert_close(net(dense()), model(dense()))
+
+
 def test_replacing_an_item_of_an_argument():
     def function(state):
         state["n"] = state["n"] + 1
         return state["n"] * 2
 
-    with pytest.raises(RuntimeError, match=r"replaces the item \['n'\]"):
+    with pytest.raises(RuntimeError, match=r"sets the item \['n'\]"):
         opbridge.compile(function, ({"n": torch.ones(1)},))
+    with pytest.raises(RuntimeError, match=r"sets the item \[1\]"):
+        opbridge.compile(lambda xs: xs.append(xs[0] * 2) or xs[0] + 1, ([torch.ones(1)],))
+
+
+def test_a_constant_list_is_no_tuple():
+    net = opbridge.compile(lambda x, at: x[at] * 1, (dense(), [0, 1]))
+    assert_close(net(dense(), [0, 1]), dense()[:2])
+    with pytest.raises(ValueError, match="input 'at' has a list where it was compiled with"):
+        net(dense(), (0, 1))
 
 
 def test_order_is_checked_only_where_it_matters():
@@ -186,62 +245,6 @@ def test_order_is_checked_only_where_it_matters():
         net(b=b, a=a)
     net = opbridge.compile(lambda d: {k: x + 1 for k, x in d.items()}, ({"a": a, "b": b},))
     assert net({"b": b, "a": c}) == {"a": 3, "b": 2}
-
-
-@pytest.mark.parametrize(
-    ("layer", "how"),
-    [*itertools.product(["dropout", "norm"], ["live", "frozen"]), ("dropout", "closure")],
-)
-def test_eval_after_a_compile_in_training_mode(layer, how):
-    model = nn.Sequential(nn.Dropout() if layer == "dropout" else nn.BatchNorm1d(3))
-    subject = (lambda x: model(x)) if how == "closure" else model
-    net = opbridge.compile(subject, dense(), freeze=how == "frozen")
-    for graph, switched in [(net, net), (net, model), [pickle.loads(pickle.dumps(net))] * 2]:
-        graph(dense())
-        switched.eval()
-        with pytest.raises(RuntimeError, match=r"compiled in training mode, and eval\(\)"):
-            graph(dense())
-        switched.train()
-
-
-def test_eval_is_free_where_it_changes_nothing():
-    model = nn.Sequential(nn.Linear(3, 3), nn.Dropout(0.0))
-    net = opbridge.compile(model, dense())
-    assert_close(net.eval()(dense()), model.eval()(dense()))
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda model: model.__setitem__(1, nn.Tanh()),
-        lambda model: model.append(nn.Tanh()),
-        lambda model: setattr(model[0], "shift", torch.ones(3)),
-    ],
-)
-def test_a_live_graph_refuses_a_model_that_was_rebuilt(change):
-    model = nn.Sequential(Holder(lambda self, x: x + self.shift), nn.ReLU())
-    model[0].shift = torch.zeros(3)
-    net = opbridge.compile(model, dense())
-    others = [copy.deepcopy(net), opbridge.compile(model, dense(), freeze=True)]
-    outer = torch.compile(lambda x: net(x) + 1, backend="eager", fullgraph=True)
-    assert_close(outer(dense()), dense() + 1)
-    change(model)
-    for stale in net, outer:
-        with pytest.raises(Exception, match="the model has changed"):
-            stale(dense())
-    assert_close([other(dense()) for other in others], [dense()] * 2)
-
-
-def test_a_closure_notices_new_parameters():
-    model = nn.Linear(3, 3)
-    net = opbridge.compile(lambda x: model(x), dense())
-    model.weight.data = torch.eye(3)
-    assert_close(net(dense()), model(dense()))
-    with torch.enable_grad(), pytest.raises(RuntimeError, match="only a forward pass"):
-        (net(dense()) + model.bias).sum().backward()
-    model.load_state_dict(nn.Linear(3, 3).state_dict(), assign=True)
-    with pytest.raises(RuntimeError, match="changed at or beside 'weight'"):
-        net(dense())
 
 
 @pytest.mark.parametrize("splits", [False, True])

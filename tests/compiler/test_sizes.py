@@ -41,7 +41,7 @@ def test_sizes_that_are_scaled_round_as_in_python():
     def function(x):
         n = x.shape[0]
         scaled = F.interpolate(x[None, None], scale_factor=0.7)
-        return scaled, x.new_ones(math.ceil(n * 0.6)), x.new_ones(math.ceil(n / 3))
+        return scaled, x.new_ones(math.ceil(n * 0.6)), x.new_ones(math.ceil(n / 3) + abs(n - 30))
 
     net = opbridge.compile(function, counting(20), ROWS)
     assert isinstance(net, opbridge.GraphModule)
@@ -49,6 +49,14 @@ def test_sizes_that_are_scaled_round_as_in_python():
     for length in (10, 35, 90, 91):  # 90 * 0.7 is a little under 63.
         wanted = function(counting(length))
         assert_close((net(counting(length)), outer(counting(length))), (wanted, wanted))
+
+
+def test_a_filter_whose_length_varies():
+    def function(x, taps):
+        return F.conv1d(x[None], taps[None, None], padding="same", dilation=2)
+
+    net = opbridge.compile(function, (counting(9), counting(3)), [{0: Dim.AUTO(min=2)}] * 2)
+    assert_close(net(counting(20), counting(5)), function(counting(20), counting(5)))
 
 
 def test_short_axes_follow_the_models_code():
@@ -105,6 +113,15 @@ def test_inputs_that_are_unrelated_may_all_have_one_row():
     inputs = [counting(3, 2) for _ in range(5)]
     net = opbridge.compile(lambda xs: [x + 1 for x in xs], (inputs,), [ROWS * 5])
     assert_close(net([counting(1, 2)] * 5), [counting(1, 2) + 1] * 5)
+
+
+def test_a_length_from_the_data_is_not_squeezed_unnoticed():
+    net = opbridge.compile(lambda x: (x > 0).nonzero().squeeze() * 2, torch.ones(3))
+    assert net(torch.tensor([1.0, 0, 1])).tolist() == [0, 4]
+    with pytest.raises(RuntimeError, match="squeezes an axis whose length depends on the data"):
+        net(torch.tensor([0.0, 0, 1]))
+    net = opbridge.compile(lambda x: (x > 0).nonzero().squeeze(1) * 2, torch.ones(3))
+    assert net(torch.tensor([0.0, 0, 1])).tolist() == [4]
 
 
 def test_short_axes_where_pytorch_runs_a_part():

@@ -179,5 +179,5 @@ def random_program(seed):
         varying=[axes, axes, [0] * (1 in axes)] if varies else None,
         autocast=rng.random() < 0.2,
         tolerance=lambda number, dtype: Case.tolerance(number, dtype) if number == 0 else 0,
-        refusals="shares memory with another|lies otherwise in memory",
+        refusals="shares? memory|lies otherwise in memory",
     ), entry

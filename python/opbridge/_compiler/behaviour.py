@@ -24,7 +24,7 @@ _ASSERTIONS = (
     aten.sym_constrain_range_for_size,
 )
 #: Tracing leaves these out where it sees that they change nothing.
-_OPTIONAL = (aten.alias, aten.contiguous, aten.slice)
+_OPTIONAL = (aten.alias, aten.contiguous, aten.slice, aten.to)
 
 
 def behave_alike(main: Recording, other: Recording, fixed: Sizes | None = None) -> bool:
@@ -122,7 +122,7 @@ class _Behaviour:
         if isinstance(value, fx.Node):
             return self._values[value]
         if isinstance(value, Tensor):
-            return value.dtype, self._describe(value.shape)
+            return value.dtype, value.device, self._describe(value.shape)
         if isinstance(value, SYMBOLIC):
             return self._size(expression(value))
         if isinstance(value, list | tuple):

@@ -27,9 +27,12 @@ _NAMES = """
 #: The CPU computes these in float32 for 16-bit inputs. PyTorch's formulas round a threshold first,
 #: and its fake kernels give the norms' statistics other dtypes than its real ones.
 _IN_FLOAT32 = (
+    aten._batch_norm_no_update.default,
+    aten._batch_norm_with_update_functional.default,
     aten._native_batch_norm_legit.no_stats,
     aten._native_batch_norm_legit_functional.default,
     aten._native_batch_norm_legit_no_training.default,
+    aten.batch_norm_backward.default,
     aten.hardtanh_backward.default,
     aten.native_batch_norm_backward.default,
     aten.native_group_norm.default,
@@ -75,6 +78,10 @@ def _for_floats(formula: Formula) -> Formula:
     return run
 
 
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
 def _in_float32(op: Any, formula: Formula | None) -> Formula:
     """The first result keeps the input's dtype. The others are float32 if a parameter is."""
 
@@ -87,7 +94,7 @@ def _in_float32(op: Any, formula: Formula | None) -> Formula:
             return results.to(x.dtype)
         dtypes = [x.dtype] + [torch.float32 if is_mixed else x.dtype] * (len(results) - 1)
         pairs = zip(results, dtypes, strict=True)
-        return tuple(None if result is None else result.to(dtype) for result, dtype in pairs)
+        return tuple(y.to(dtype) if _is_float(y) else y for y, dtype in pairs)
 
     return run
 

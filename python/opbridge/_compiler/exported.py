@@ -16,9 +16,9 @@ from opbridge._compiler.aliasing import Aliasing, refuse_writes_to_shared_state
 from opbridge._compiler.lowering import Lowering, Request
 from opbridge._compiler.recording import Example, Recorder, Recording
 from opbridge._compiler.tracing import Traced
+from opbridge._compiler.watching import watch_model
 from opbridge._convention import Convention
 from opbridge._layouts import describe_layout, has_layout
-from opbridge._model_watch import watch_model
 
 
 class _Function(nn.Module):
@@ -85,7 +85,7 @@ def _compile(recorder: Recorder, request: Request, dynamic_shapes: Any) -> nn.Mo
     main.small_sizes.explore(recorder, not layouts, add_alternative)
     net = main.build(convention, alternatives)
     captured = None if request.freeze else [main.weights[name] for name in convention.transient]
-    net._watch(watch_model(recorder.model, recorder.modules.values(), captured, convention.trains))
+    net._watch(watch_model(recorder, recording, captured, convention.trains))
     if not request.freeze:
         share_state(net, recorder.model)
     return net

@@ -21,7 +21,13 @@ from opbridge._compiler.small_sizes import SmallSizes
 from opbridge._compiler.split import split
 from opbridge._compiler.split_module import SplitModule
 from opbridge._compiler.tracing import Traced
-from opbridge._convention import Convention, describe_argument, describe_result, has_own_types
+from opbridge._convention import (
+    Convention,
+    describe_argument,
+    describe_result,
+    describe_sequences,
+    has_own_types,
+)
 from opbridge._graph import GraphModule
 
 _CAPTURED = "_opbridge_captured"
@@ -101,11 +107,12 @@ class Lowering:
 
         variables = map(_is_variable, user_inputs)
         names = [node.name for node in self._inputs] + list(self._weights)
+        arguments = dict(_named_arguments(self._request.arguments))
+        parameters = {name: describe_argument(x, variables) for name, x in arguments.items()}
+        constants = (name for name, leaves in parameters.items() if None not in leaves.values())
         return Convention(
-            parameters={
-                name: describe_argument(value, variables)
-                for name, value in _named_arguments(self._request.arguments)
-            },
+            parameters=parameters,
+            sequences=[(name, describe_sequences(arguments[name])) for name in constants],
             positional=len(self._request.arguments.args),
             result=describe_result(self._program.call_spec.out_spec),
             literals={

@@ -83,7 +83,7 @@ def depends_on_layout(recorder: Recorder, main: Recording) -> bool:
     """Whether it would with its inputs laid out otherwise, because its code asks how they lie."""
     if not (main.noticed.reads_strides or main.noticed.reads_offsets):
         return False
-    for lay_out in Tensor.contiguous, _reversed_axes, _with_gaps:
+    for lay_out in Tensor.contiguous, _reversed_axes, _with_gaps, _expanded:
         arguments = pytree.tree_map_only(Tensor, lay_out, main.example.arguments)
         other = _again(recorder, Example(arguments, main.example.dynamic_shapes), None)
         if other is None or not behave_alike(main, other):
@@ -102,23 +102,33 @@ def _with_gaps(x: Tensor) -> Tensor:
     return x.new_empty((*x.shape, 2))[..., 1].detach()
 
 
+def _expanded(x: Tensor) -> Tensor:
+    return x.new_empty(()).expand(x.shape).detach()
+
+
 def refuse_python_state(recorder: Recorder, main: Recording) -> None:
-    """A model may set attributes, such as a cached table, unless they change its next result."""
+    """A model may set attributes, such as a cached table, if a second call then does the same."""
 
     def call_once_before(arguments: Arguments) -> Arguments:
         args, kwargs = pytree.tree_map_only(Tensor, Tensor.clone, arguments)
         recorder.model(*args, **kwargs)
         return arguments
 
-    if not main.noticed.sets_attributes:
+    if not main.noticed.changes:
         return
     other = _again(recorder, main.example, call_once_before)
-    if other is None or not give_same_result(main, other):
+    if other is None or not (_has_settled(main, other) and give_same_result(main, other)):
         raise RuntimeError(
-            f"{recorder.name}: each call leaves something in a module's attributes that changes "
-            "the next call, and a graph cannot keep that. Hold it in a buffer that the model "
-            "writes, or use torch.compile."
+            f"{recorder.name}: each call leaves something in a module's attributes, or in another "
+            "object, that may change a later call, and a graph cannot keep that. Hold it in a "
+            "buffer that the model writes, or use torch.compile."
         )
+
+
+def _has_settled(once: Recording, twice: Recording) -> bool:
+    """Some tables are in only one of them, such as those of the modules that ``cond`` makes."""
+    first, second = once.noticed.changes, twice.noticed.changes
+    return all(first[table] == second[table] for table in first.keys() & second.keys())
 
 
 def tracked_writes(recorder: Recorder, main: Recording) -> set[str]:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,11 +11,12 @@ from torch import Tensor, fx, nn
 from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+from torch.utils._pytree import MappingKey
 
+from opbridge._compiler.faithful import Faithful, Noticed
 from opbridge._compiler.inlining import inline_blocks
+from opbridge._compiler.python_state import Snapshot, entries, gains_tensor, outer_variables
 
 aten = torch.ops.aten
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -27,26 +28,6 @@ Prelude = Callable[[Arguments], Arguments]
 class Example:
     arguments: Arguments
     dynamic_shapes: Any
-
-
-@dataclasses.dataclass
-class Noticed:
-    """What the model's code did that its graph does not show."""
-
-    sets_attributes: bool = False
-    reads_strides: bool = False
-    reads_offsets: bool = False
-    #: The parameters that it used but does not own, as in a closure.
-    captured: dict[Hashable, Tensor] = dataclasses.field(default_factory=dict)
-
-    def original(self, constant: Any) -> Any:
-        """Export keeps only the ``.data`` of a captured parameter, which would go stale."""
-        is_plain = type(constant) is Tensor and constant.layout == torch.strided
-        return self.captured.get(_place(constant), constant) if is_plain else constant
-
-
-def _place(x: Tensor) -> Hashable:
-    return x.device, x.data_ptr(), x.dtype, x.shape, x.stride()
 
 
 class Recording:
@@ -86,78 +67,6 @@ def is_literal(placeholder: fx.Node) -> bool:
     return all(user.target is aten.lift_fresh_copy.default for user in placeholder.users)
 
 
-class _Faithful(TorchFunctionMode):
-    """Makes the graph show the calls that tracing would pass over."""
-
-    def __init__(self, name: str, noticed: Noticed) -> None:
-        super().__init__()
-        self._name, self._noticed = name, noticed
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # Inside torch.cond and its kind.
-            return func(*args, **(kwargs or {}))
-        for x in pytree.arg_tree_leaves(*args, **(kwargs or {})):
-            if issubclass(type(x), nn.Parameter) and x.layout == torch.strided:
-                self._noticed.captured[_place(x)] = x
-        if func is Tensor.contiguous:
-            func = aten.contiguous.default
-        elif func in (Tensor.is_contiguous, Tensor.stride, Tensor.dim_order):
-            self._noticed.reads_strides = True
-        elif func is Tensor.storage_offset:
-            self._noticed.reads_offsets = True
-        elif func == Tensor.data.__get__:  # type: ignore[attr-defined]
-            func = Tensor.detach
-        elif func == Tensor.data.__set__:  # type: ignore[attr-defined]
-            if _is_same_view(*args):  # The last step of `x.data += y`.
-                return None
-            raise RuntimeError(
-                f"{self._name}: it assigns to a tensor's .data, which a graph cannot do. Write "
-                "`tensor.data.copy_(value)` instead."
-            )
-        return func(*args, **(kwargs or {}))
-
-
-def _is_same_view(a: Tensor, b: Tensor) -> bool:
-    places = [(x.shape, x.stride(), x.storage_offset()) for x in (a, b)]
-    is_alias = a.dtype == b.dtype and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
-    return is_alias and statically_known_true(sym_eq(*places))
-
-
-class _Attributes:
-    """The Python state of modules: their attributes, and the lists and dicts among those."""
-
-    def __init__(self) -> None:
-        self._saved: dict[int, tuple[Any, Any]] = {}
-
-    def save(self, attributes: dict[str, Any], skipped: Sequence[str] = ()) -> None:
-        tables = [value for name, value in attributes.items() if name not in skipped]
-        for table in (attributes, *tables):
-            if isinstance(table, dict | list):
-                self._saved.setdefault(id(table), (table, _entries(table)))
-
-    def restore(self) -> bool:
-        """Returns whether any had changed."""
-        changed = [(table, old) for table, old in self._saved.values() if not _holds(table, old)]
-        for table, old in changed:
-            table.clear()
-            if isinstance(table, dict):
-                table.update(old)
-            else:
-                table.extend(value for _, value in old)
-        return bool(changed)
-
-
-def _entries(table: Any) -> list[tuple[Any, Any]]:
-    return list(table.items() if isinstance(table, dict) else enumerate(table))
-
-
-def _holds(table: Any, entries: list[tuple[Any, Any]]) -> bool:
-    pairs = zip(_entries(table), entries, strict=False)
-    return len(table) == len(entries) and all(new[1] is old[1] for new, old in pairs)
-
-
 class _Run:
     """Hooks round one traced call of the model."""
 
@@ -165,8 +74,10 @@ class _Run:
         self._recorder, self._prelude = recorder, prelude
         self._thread, self._depth = threading.get_ident(), 0
         self.noticed = Noticed()
-        self._mode, self._attributes = _Faithful(recorder.name, self.noticed), _Attributes()
+        self._mode, self._attributes = Faithful(recorder.name, self.noticed), Snapshot()
         self._given: Mapping[Any, Any] = {}
+        self._variables = outer_variables(recorder.model.forward)
+        self._outer = Snapshot(tensors_only=True)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -193,6 +104,7 @@ class _Run:
         for key, attributes in self._recorder.modules.items():
             # Export makes a write of an assignment to one of the model's own buffers.
             self._attributes.save(attributes, ("_buffers",) if key in own else ())
+        self._outer.save(self._variables)
         self._mode.__enter__()
         if self._prelude is not None:
             args, kwargs = self._prelude((args, kwargs))
@@ -204,12 +116,22 @@ class _Run:
         if self._depth > 0:
             return
         self._mode.__exit__(None, None, None)
-        self.noticed.sets_attributes = self._attributes.restore()
+        self.noticed.changes = self._attributes.restore() | self._outer.restore()
+        if gains_tensor(outer_variables(model.forward), entries(self._variables)):
+            raise RuntimeError(
+                f"{self._recorder.name}: it assigns a tensor to a global or nonlocal variable, "
+                "which a graph cannot do. Hold it in a module's buffer, and write that."
+            )
+        self._check_arguments((args, kwargs), result)
+
+    def _check_arguments(self, arguments: Arguments, result: Any) -> None:
         returned = set(map(id, pytree.tree_leaves(result)))
-        for path, tensor in _tensors_by_path((args, kwargs)).items():
-            if self._given.get(path, tensor) is not tensor and id(tensor) not in returned:
+        for path, tensor in _tensors_by_path(arguments).items():
+            # A new key of a dict is often scratch space, and a caller who wants it gets a KeyError.
+            given = self._given.get(path, tensor if isinstance(path[-1], MappingKey) else None)
+            if given is not tensor and id(tensor) not in returned:
                 raise RuntimeError(
-                    f"{self._recorder.name}: it replaces the item {pytree.keystr(path[2:])} of an "
+                    f"{self._recorder.name}: it sets the item {pytree.keystr(path[2:])} of an "
                     "argument, which a graph cannot do. Return the new value, or write it with "
                     "`copy_`."
                 )

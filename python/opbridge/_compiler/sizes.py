@@ -89,6 +89,8 @@ def translate(value: Any, symbol: Callable[[Any], Json]) -> Json:
         return symbol(term)
     if isinstance(term, _ROUNDINGS):
         return _rounded(term, symbol)
+    if _only_guards_against_overflow(term):
+        return int(bool(term.xreplace(dict.fromkeys(term.free_symbols, sympy.Integer(2)))))
     parts = [translate(argument, symbol) for argument in term.args]
     if isinstance(term, sympy.Add):
         return ["+", *parts]
@@ -104,11 +106,19 @@ def translate(value: Any, symbol: Callable[[Any], Json]) -> Json:
         return ["//", *parts]
     if isinstance(term, sympy.Mod | functions.Mod | functions.PythonMod):
         return difference(parts[0], ["*", parts[1], ["//", *parts]])
+    if isinstance(term, sympy.Abs):
+        return ["max", parts[0], ["*", -1, parts[0]]]
     if isinstance(term, sympy.Not):
         return difference(1, parts[0])
     if term.is_Relational:
         return compare(term.rel_op, *parts)
     raise InexpressibleError(f"the size {term}")
+
+
+def _only_guards_against_overflow(term: Any) -> bool:
+    """As ``n <= 2**63 - n`` does. It has one answer for all the sizes that tensors can have."""
+    is_inequality = term.is_Relational and term.rel_op not in ("==", "!=")
+    return is_inequality and abs((term.lhs - term.rhs).as_coeff_Add()[0]) >= 2**62
 
 
 def _rounded(term: Any, symbol: Callable[[Any], Json]) -> Json:

@@ -150,7 +150,7 @@ def _shortened(recorder: Recorder, main: Recording, case: Case) -> Example:
         return int(size) if size.is_Integer else given + growth
 
     def resize(leaf: Any, node: fx.Node, growth: int) -> Any:
-        traced = node.meta.get("val")
+        traced: Any = node.meta.get("val")
         if isinstance(traced, torch.SymInt):
             return resized(leaf, traced, growth)
         if not isinstance(leaf, Tensor):

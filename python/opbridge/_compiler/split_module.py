@@ -11,7 +11,7 @@ from opbridge._compiler.split import number_as_tensor
 from opbridge._convention import Convention
 from opbridge._graph import GraphModule, add_weight, find_weights
 from opbridge._library import StrPath
-from opbridge._model_watch import Table, check_unchanged
+from opbridge._model_watch import ModelWatch
 
 
 class _NoDerivative(torch.autograd.Function):
@@ -40,7 +40,7 @@ class SplitModule(nn.Module):
 
     _alternatives: Sequence["SplitModule"] = ()
     _default_dtype: torch.dtype | None = None
-    _watched: Sequence[Table] = ()
+    _watched = ModelWatch()
 
     def __init__(
         self,
@@ -73,17 +73,18 @@ class SplitModule(nn.Module):
         for path, weight in zip(self._weight_paths, weights.values(), strict=True):
             add_weight(self, path, weight)
 
-    def _watch(self, tables: list[Table]) -> None:
-        self._watched = tables
+    def _watch(self, watch: ModelWatch) -> None:
+        self._watched = watch
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        return state | {"_watched": ()}
+        state.pop("_watched", None)
+        return state
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = self._convention.flatten(self._name, args, kwargs)
-        arguments = [*inputs, *find_weights(self, self._weight_paths)]
-        check_unchanged(self._name, self._watched)
+        self._watched.check(self._name)
+        arguments = [*inputs, *find_weights(self, self._name, self._weight_paths)]
         self._convention.check(self._name, arguments, self.training)
         if self._default_dtype not in (None, torch.get_default_dtype()):
             raise RuntimeError(

@@ -28,7 +28,8 @@ def _decomposed(recording: Recording) -> ExportedProgram:
     blocks = [block for node in recording.graph.nodes for block in node.meta.get("autocast", ())]
     casts = torch._C._is_any_autocast_enabled() or any(is_enabled for *_, is_enabled in blocks)
     with _opened_under_autocast(composites if casts else {}):
-        return recording.program.run_decompositions(formulas)
+        program: ExportedProgram = recording.program.run_decompositions(formulas)
+    return program
 
 
 @contextlib.contextmanager

@@ -1,0 +1,92 @@
+"""Chooses what a graph must watch in the model that it was compiled from."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from opbridge._compiler.python_state import outer_variables, parts
+from opbridge._compiler.recording import Recorder, Recording
+from opbridge._model_watch import ModelWatch
+
+_WEIGHTS = ("_parameters", "_buffers")
+_STRUCTURE = {
+    "_modules": "a submodule was added, removed or replaced",
+    "_forward_pre_hooks": "a hook was added or removed",
+    "_forward_hooks": "a hook was added or removed",
+}
+
+
+def watch_model(
+    recorder: Recorder, main: Recording, captured: Sequence[Tensor] | None, trains: bool
+) -> ModelWatch:
+    """``captured`` lists the tensors that the graph holds itself, or is None if it is frozen.
+
+    A live graph finds the model's own parameters and buffers anew in each call.
+    """
+    modules = recorder.modules.values()
+    watch = ModelWatch(training=[each for each in modules if trains and each["training"]])
+    if captured is None:
+        return watch
+    own = {id(vars(module)): module for module in recorder.model.modules()}
+    held = set(map(id, captured))
+    for attributes in modules:
+        _watch_structure(watch, attributes)
+        skipped = _WEIGHTS if id(attributes) in own else ()
+        _watch_way_to(watch, held, attributes, skipped, {}, 0)
+    _watch_way_to(watch, held, outer_variables(recorder.model.forward), (), {}, 0)
+    for module in own.values():
+        if isinstance(module, nn.ParameterList | nn.ParameterDict):
+            table = module._parameters
+            watch.fixed.append(((table, len(table), []), "a parameter was added or removed"))
+    watch.ties = _ties(own.values())
+    watch.values = [(x, x.detach().clone()) for x in main.noticed.read_values.values()]
+    return watch
+
+
+def _watch_structure(watch: ModelWatch, attributes: dict[str, Any]) -> None:
+    for name, change in _STRUCTURE.items():
+        table = attributes[name]
+        watch.fixed.append(((table, len(table), list(table.items())), change))
+    for table in (attributes[name] for name in _WEIGHTS):
+        if absent := [(key, x) for key, x in table.items() if x is None]:
+            watch.fixed.append(((table, -1, absent), "a weight that was None was set"))
+    if "forward" in attributes:
+        items = [("forward", attributes["forward"])]
+        watch.fixed.append(((attributes, -1, items), "a method was replaced"))
+    else:
+        watch.unpatched.append(attributes)
+
+
+def _watch_way_to(
+    watch: ModelWatch,
+    held: Collection[int],
+    table: Any,
+    skipped: Collection[str],
+    seen: dict[int, bool],
+    depth: int,
+) -> bool:
+    """Watches each step from the table to a tensor whose id is ``held``. Says if there is one."""
+    if held and table is not None and id(table) not in seen:
+        seen[id(table)] = False
+        steps = [
+            (key, value)
+            for key, value, inner in parts(table, depth)
+            if key not in skipped
+            if id(value) in held or _watch_way_to(watch, held, inner, (), seen, depth + 1)
+        ]
+        if steps:
+            size = -1 if isinstance(table, dict) else len(table)
+            watch.fixed.append(((table, size, steps), "a tensor that it reads was replaced"))
+            seen[id(table)] = True
+    return seen.get(id(table), False)
+
+
+def _ties(modules: Collection[nn.Module]) -> list[list[tuple[dict[str, Any], str]]]:
+    """A trace reads a tied weight under only one of its names."""
+    places: dict[int, list[tuple[dict[str, Any], str]]] = {}
+    for table in (vars(module)[name] for module in modules for name in _WEIGHTS):
+        for key, weight in table.items():
+            if weight is not None:
+                places.setdefault(id(weight), []).append((table, key))
+    return [tie for tie in places.values() if len(tie) > 1]
