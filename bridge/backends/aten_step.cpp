@@ -148,6 +148,10 @@ class AtenStep final : public BackendStep {
       const c10::ScalarType result = to_torch(from_dlpack(results[0]->dtype).value());
       spell_out_default_dtype(op_, stack, default_dtype_, result);
     }
+    if (crashes_on_nothing_ && stack.front().toTensor().numel() == 0) {
+      refuse(name_, ": its query is empty, and it was traced for one that is not. Compile the ",
+             "graph again.");
+    }
     op_.callBoxed(stack);
     c10::SmallVector<at::Tensor, 4> tensors;
     const auto add = [&](const c10::IValue& value) {
@@ -170,6 +174,8 @@ class AtenStep final : public BackendStep {
   Extents extents_;
   c10::ScalarType default_dtype_;
   bool copies_;
+  /// It divides by the query's length. Eager attention never calls it with none.
+  bool crashes_on_nothing_ = name_ == "aten::_scaled_dot_product_flash_attention_for_cpu";
   /// The arguments that are the same in every run, and the others with their positions.
   torch::jit::Stack stack_;
   std::vector<std::pair<std::size_t, Attribute>> with_tensors_;

@@ -51,6 +51,11 @@ def test_sizes_that_are_scaled_round_as_in_python():
         assert_close((net(counting(length)), outer(counting(length))), (wanted, wanted))
 
 
+def test_an_example_whose_free_axis_has_length_one():
+    net = opbridge.compile(lambda x: x.tile(2, 3), counting(1, 4), [{0: Dim.AUTO, 1: Dim.AUTO}])
+    assert_close(net(counting(1, 6)), counting(1, 6).tile(2, 3))
+
+
 def test_a_filter_whose_length_varies():
     def function(x, taps):
         return F.conv1d(x[None], taps[None, None], padding="same", dilation=2)
@@ -97,6 +102,19 @@ def test_a_transformer_serves_batch_one_from_the_same_graph():
         x = torch.randn(*shape, 16)
         assert_close(net(x), model(x))
     assert b"compiled/alternative" not in pickle.dumps(net)
+
+
+def test_attention_with_no_query():
+    def function(x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+    def direct(x):
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(x, x, x)[0]
+
+    x, length = torch.ones(1, 2, 4, 8).bfloat16(), [{2: Dim.AUTO}]
+    assert opbridge.compile(function, x, length)(x[:, :, :0]).shape == (1, 2, 0, 8)
+    with pytest.raises(RuntimeError, match="its query is empty"):
+        opbridge.compile(direct, x, length)(x[:, :, :0])
 
 
 def test_a_branch_inside_a_short_case_is_checked():

@@ -12,12 +12,14 @@ from support.pytorch_samples import SETTINGS, SUBJECTS, cases
 from support.random_programs import random_program
 
 PARTS = 100 if THOROUGH else 2
+#: Few programs write to a reshaped copy of a strided input, as number 438 does.
+SEEDS = range(5000) if THOROUGH else [*range(40), 438]
 
 
 @pytest.mark.parametrize("part", range(PARTS))
 def test_random_programs(part, subtests):
     outcomes = collections.Counter()
-    for seed in range(part, 5000 if THOROUGH else 40, PARTS):
+    for seed in SEEDS[part::PARTS]:
         with subtests.test(seed=seed):
             outcomes.update(compare_with_eager(*random_program(seed)))
     assert outcomes["right"] > 2 * (outcomes["refused"] + outcomes["pytorch"])

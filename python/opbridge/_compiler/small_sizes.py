@@ -21,7 +21,11 @@ from opbridge._compiler.recording import Example, Recorder, Recording
 from opbridge._compiler.sizes import Json, compare, difference, expression, translate
 from opbridge._compiler.tracing import Traced
 
+aten = torch.ops.aten
+
 MOST_CASES = 20
+#: Each picks a kernel that cannot take an empty tensor, unless it is given one.
+_CHOOSE_BY_EMPTINESS = (aten.scaled_dot_product_attention,)
 
 #: The value of each symbol that is short. The others are 2 or more.
 Case = dict[Any, int]
@@ -105,7 +109,7 @@ class SmallSizes:
             return True
 
     def _serves(self, case: Case, other: Recording) -> bool:
-        if self._excludes(case) or any(map(_makes_something_of_nothing, other.graph.nodes)):
+        if self._excludes(case) or any(map(_needs_own_pieces, other.graph.nodes)):
             return False
         return behave_alike(self.traced.recording, other, _exact(case))
 
@@ -130,16 +134,17 @@ def _exact(case: Case) -> dict[Any, Any]:
     return {size: sympy.Integer(length) for size, length in case.items()}
 
 
-def _makes_something_of_nothing(node: fx.Node) -> bool:
-    """As a sum over no rows does. The pieces that PyTorch makes of such a call may not."""
+def _needs_own_pieces(node: fx.Node) -> bool:
+    """Whether PyTorch would take this call on nothing apart otherwise, as for a sum of no rows."""
 
     def are_empty(nodes: Sequence[fx.Node]) -> list[bool]:
         values = pytree.tree_leaves([each.meta.get("val") for each in nodes])
         return [any(expression(n) == 0 for n in x.shape) for x in values if isinstance(x, Tensor)]
 
-    if getattr(node.target, "overloadpacket", None) is torch.ops.aten.cat:  # It stays whole.
+    packet = getattr(node.target, "overloadpacket", None)
+    if packet is aten.cat or not any(are_empty(node.all_input_nodes)):  # A cat stays whole.
         return False
-    return any(are_empty(node.all_input_nodes)) and not all(are_empty([node]))
+    return packet in _CHOOSE_BY_EMPTINESS or not all(are_empty([node]))
 
 
 def _shortened(recorder: Recorder, main: Recording, case: Case) -> Example:
