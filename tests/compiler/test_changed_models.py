@@ -126,6 +126,18 @@ def test_a_tensor_that_python_read_must_keep_its_values(read):
         tensor -= 1
 
 
+def test_a_hook_that_the_first_call_installs():
+    def step(self, x):
+        if not self.layer._forward_hooks:
+            self.layer.register_forward_hook(lambda _, inputs, y: -y)
+        return self.layer(x)
+
+    model = Holder(step)
+    model.layer = nn.ReLU()
+    net = opbridge.compile(model, dense())
+    assert_close([net(dense()), model(dense()), net(dense())], [-dense()] * 3)
+
+
 def test_changes_that_no_result_depends_on_are_free():
     model = nn.Sequential(nn.Linear(3, 3))
     net = opbridge.compile(model, dense())

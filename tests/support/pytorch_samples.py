@@ -11,11 +11,19 @@ from torch.utils import _pytree as pytree
 
 from support.differential import Case
 
-SUBJECTS = {info.full_name: info for info in op_db if "empty" not in info.name}
+#: One gives values that nobody wrote, and the other crashes in eager mode on a length of 0.
+LEFT_OUT = ("empty", "flash_attention_for_cpu")
+SUBJECTS = {info.full_name: info for info in op_db if not any(x in info.name for x in LEFT_OUT)}
 SUBJECTS |= {info.name: info for info in module_db if not info.is_lazy}
 PRECISIONS = ["float32", "bfloat16", "int64", "autocast"]
 #: An entry, whether sizes vary, and a precision.
 SETTINGS = list(itertools.product(["compile", "backend"], [False, True], PRECISIONS))
+#: Calls that eager mode takes, and that a graph refuses.
+REFUSALS = {
+    "instance_norm": "must have at least one element",
+    "InstanceNorm": "must have at least one element",
+    "scaled_dot_product_attention": "cannot be checked",  # The heads' size varies.
+}
 #: Of an op's, where sizes are fixed. Where they vary, a case takes several traces and has one.
 MOST_SAMPLES = 2
 
@@ -95,7 +103,8 @@ def cases(name, entry, varies, precision):
     except (RuntimeError, IndexError):  # Some modules' samples cannot be made in bfloat16.
         return
     for call in calls:
-        if precision == "autocast" and not _is_cast(call):
+        # Autocast reaches into pinv's own kernel in eager mode. A trace keeps it in float32.
+        if precision == "autocast" and ("pinv" in name or not _is_cast(call)):
             continue
         tensors = call.tensors()
         if is_module and with_gradients and tensors and tensors[0].is_floating_point():
@@ -108,4 +117,7 @@ def cases(name, entry, varies, precision):
         axes = [[at for at, own in enumerate(x.shape) if own == size] for x in tensors]
         lengths = [None] + ([size - 1] + [1, 0] * (entry == "compile") if varies else [])
         makers = [_maker(tensors, axes, length, with_gradients) for length in lengths]
-        yield Case(call, makers, axes if varies else None, precision == "autocast")
+        refusals = next((text for part, text in REFUSALS.items() if part in name), Case.refusals)
+        yield Case(
+            call, makers, axes if varies else None, precision == "autocast", refusals=refusals
+        )

@@ -99,7 +99,8 @@ def _outline(table: Any, old: Entries) -> Hashable:
         length = len(value) if isinstance(value, (dict, tuple, *_SEQUENCES)) else None
         return type(value).__name__, length
 
-    return len(table), frozenset((key, sketch(x)) for key, x in _fresh(table, old))
+    # Without the keys, since each new hook gets a number of its own.
+    return len(table), tuple(sketch(x) for _, x in _fresh(table, old))
 
 
 def gains_tensor(table: Any, old: Entries) -> bool:

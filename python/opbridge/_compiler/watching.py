@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from opbridge._compiler.python_state import outer_variables, parts
 from opbridge._compiler.recording import Recorder, Recording
-from opbridge._model_watch import ModelWatch
+from opbridge._model_watch import ModelWatch, Table
 
 _WEIGHTS = ("_parameters", "_buffers")
 _STRUCTURE = {
@@ -39,9 +39,15 @@ def watch_model(
         if isinstance(module, nn.ParameterList | nn.ParameterDict):
             table = module._parameters
             watch.fixed.append(((table, len(table), []), "a parameter was added or removed"))
+    # What the model itself sets up when it is called, such as a hook, is part of the trace.
+    watch.fixed = [each for each in watch.fixed if not _is_set_up(each[0], main)]
     watch.ties = _ties(own.values())
     watch.values = [(x, x.detach().clone()) for x in main.noticed.read_values.values()]
     return watch
+
+
+def _is_set_up(table: Table, main: Recording) -> bool:
+    return table[1] != -1 and id(table[0]) in main.noticed.changes
 
 
 def _watch_structure(watch: ModelWatch, attributes: dict[str, Any]) -> None:
