@@ -194,3 +194,16 @@ def test_a_pretrained_model_has_eagers_loss_curve():
     torch.testing.assert_close(*curves, rtol=0, atol=1e-3)
     assert curves[0][-1] < curves[0][0]
     assert counters["aot_autograd"]["ok"] > 0
+
+
+def test_a_returned_view_of_a_written_input_that_overlaps_another():
+    def function(x, y):
+        return y[:2].add_(1), x * 2
+
+    def inputs():
+        x = torch.arange(8.0)[4:]
+        return x, x.view_as(x)
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="opbridge")
+    torch.testing.assert_close(compiled(*inputs()), function(*inputs()))

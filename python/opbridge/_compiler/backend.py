@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
@@ -54,9 +55,18 @@ def backend(
         cuda_graph=cuda_graph,
     )
     # AOTAutograd takes the writes to inputs and buffers out of the graph, and makes them later.
-    return aot_autograd(
+    differentiate = aot_autograd(
         fw_compiler=compiler,
         bw_compiler=compiler,
         partition_fn=min_cut_rematerialization_partition,
         decompositions=decompositions(),
-    )(module, example_inputs)
+    )
+    # It merges inputs that overlap, and would then replay a returned view from the wrong one.
+    settings = {"view_replay_for_aliased_outputs": False} if _share_memory(example_inputs) else {}
+    with functorch_config.patch(settings):
+        return differentiate(module, example_inputs)
+
+
+def _share_memory(inputs: Sequence[Any]) -> bool:
+    tensors = [x for x in inputs if isinstance(x, Tensor) and torch._C._has_storage(x)]
+    return len({x.untyped_storage()._cdata for x in tensors}) < len(tensors)
