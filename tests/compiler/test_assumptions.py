@@ -180,6 +180,20 @@ def test_state_in_attributes_is_refused(step):
     assert model(torch.ones(2)).tolist() == [1, 1]
 
 
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_a_trace_that_fails_leaves_nothing_behind(error):
+    def step(self, x):
+        self.half_done = x
+        raise error
+
+    model = Holder(step)
+    before = dict(vars(model))
+    with pytest.raises(error):
+        opbridge.compile(model, dense())
+    assert vars(model).keys() == before.keys()
+    assert not torch.overrides.has_torch_function([dense()])
+
+
 def test_state_in_a_closure_is_refused():
     history, total = [], 0
 

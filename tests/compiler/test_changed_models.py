@@ -126,6 +126,11 @@ def test_a_tensor_that_python_read_must_keep_its_values(read):
         tensor -= 1
 
 
+def test_a_model_that_torch_compile_wraps():
+    model = torch.compile(nn.Linear(3, 3), backend="eager")
+    assert_close(opbridge.compile(model, dense())(dense()), model(dense()))
+
+
 def test_a_hook_that_the_first_call_installs():
     def step(self, x):
         if not self.layer._forward_hooks:

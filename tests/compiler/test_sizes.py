@@ -97,7 +97,8 @@ def test_a_least_length_is_enforced_and_saves_traces(dim, traces):
 
 def test_a_transformer_serves_batch_one_from_the_same_graph():
     model = nn.TransformerEncoderLayer(16, 2, 24, batch_first=True).eval()
-    net = opbridge.compile(model, torch.randn(3, 5, 16), BOTH, freeze=True)
+    shapes = [{0: Dim("batch", min=1), 1: Dim("length", min=1)}]
+    net = opbridge.compile(model, torch.randn(3, 5, 16), shapes, freeze=True)
     for shape in [(4, 6), (1, 6), (4, 1), (1, 1)]:
         x = torch.randn(*shape, 16)
         assert_close(net(x), model(x))

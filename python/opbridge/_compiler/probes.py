@@ -39,7 +39,7 @@ def _again(recorder: Recorder, example: Example, prelude: Prelude | None) -> Rec
 
 def depends_on_training(recorder: Recorder, main: Recording) -> bool:
     """Whether the model would compute something else after ``eval()``."""
-    training = [module for module in recorder.modules.values() if module["training"]]
+    training = [module for module in recorder.modules.values() if module.get("training")]
 
     def switch_off(arguments: Arguments) -> Arguments:
         for module in training:

@@ -5,6 +5,7 @@ import dataclasses
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
@@ -68,61 +69,62 @@ def is_literal(placeholder: fx.Node) -> bool:
 
 
 class _Run:
-    """Hooks round one traced call of the model."""
+    """Stands round one traced call of the model."""
 
     def __init__(self, recorder: "Recorder", prelude: Prelude | None) -> None:
         self._recorder, self._prelude = recorder, prelude
-        self._thread, self._depth = threading.get_ident(), 0
+        self._thread, self._is_inside = threading.get_ident(), False
         self.noticed = Noticed()
-        self._mode, self._attributes = Faithful(recorder.name, self.noticed), Snapshot()
-        self._given: Mapping[Any, Any] = {}
+        self._attributes, self._outer = Snapshot(), Snapshot(tensors_only=True)
         self._variables = outer_variables(recorder.model.forward)
-        self._outer = Snapshot(tensors_only=True)
+        self._given: Mapping[Any, Any] = {}
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        model = self._recorder.model
+        """Hooks would not do: under export, none runs after the model has raised."""
         with (
             nn.modules.module.register_module_forward_pre_hook(self._notice),
-            model.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True),
-            model.register_forward_hook(self._leave, with_kwargs=True, always_call=True),
+            mock.patch.object(self._recorder.model, "_compiled_call_impl", self._call),
         ):
             yield
 
     def _notice(self, module: nn.Module, args: Any) -> None:
         if torch.compiler.is_dynamo_compiling() or threading.get_ident() != self._thread:
             return
-        if self._depth > 0 and id(vars(module)) not in self._recorder.modules:
+        if self._is_inside and id(vars(module)) not in self._recorder.modules:
             for attributes in self._recorder.add_modules(module):
                 self._attributes.save(attributes)
 
-    def _enter(self, model: nn.Module, args: Any, kwargs: Any) -> Arguments:
-        self._depth += 1
-        if self._depth > 1:
-            return args, kwargs
-        own = {id(vars(module)) for module in model.modules()}
-        for key, attributes in self._recorder.modules.items():
-            # Export makes a write of an assignment to one of the model's own buffers.
-            self._attributes.save(attributes, ("_buffers",) if key in own else ())
-        self._outer.save(self._variables)
-        self._mode.__enter__()
-        if self._prelude is not None:
-            args, kwargs = self._prelude((args, kwargs))
-        self._given = _tensors_by_path((args, kwargs))
-        return args, kwargs
-
-    def _leave(self, model: nn.Module, args: Any, kwargs: Any, result: Any = None) -> None:
-        self._depth -= 1
-        if self._depth > 0:
-            return
-        self._mode.__exit__(None, None, None)
-        self.noticed.changes = self._attributes.restore() | self._outer.restore()
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        model = self._recorder.model
+        if self._is_inside:
+            return model._call_impl(*args, **kwargs)
+        with self._state_restored(), Faithful(self._recorder.name, self.noticed):
+            if self._prelude is not None:
+                args, kwargs = self._prelude((args, kwargs))
+            self._given = _tensors_by_path((args, kwargs))
+            result = model._call_impl(*args, **kwargs)
         if gains_tensor(outer_variables(model.forward), entries(self._variables)):
             raise RuntimeError(
                 f"{self._recorder.name}: it assigns a tensor to a global or nonlocal variable, "
                 "which a graph cannot do. Hold it in a module's buffer, and write that."
             )
         self._check_arguments((args, kwargs), result)
+        return result
+
+    @contextlib.contextmanager
+    def _state_restored(self) -> Iterator[None]:
+        own = {id(vars(module)) for module in self._recorder.model.modules()}
+        for key, attributes in self._recorder.modules.items():
+            # Export makes a write of an assignment to one of the model's own buffers.
+            self._attributes.save(attributes, ("_buffers",) if key in own else ())
+        self._outer.save(self._variables)
+        self._is_inside = True
+        try:
+            yield
+        finally:
+            self._is_inside = False
+            self.noticed.changes = self._attributes.restore() | self._outer.restore()
 
     def _check_arguments(self, arguments: Arguments, result: Any) -> None:
         returned = set(map(id, pytree.tree_leaves(result)))

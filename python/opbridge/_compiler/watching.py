@@ -25,7 +25,7 @@ def watch_model(
     A live graph finds the model's own parameters and buffers anew in each call.
     """
     modules = recorder.modules.values()
-    watch = ModelWatch(training=[each for each in modules if trains and each["training"]])
+    watch = ModelWatch(training=[each for each in modules if trains and each.get("training")])
     if captured is None:
         return watch
     own = {id(vars(module)): module for module in recorder.model.modules()}
