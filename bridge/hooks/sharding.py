@@ -44,7 +44,7 @@ def _register() -> None:
     import torch
 
     handlers = sys.modules[_MODULE].DTensor._op_dispatcher._custom_op_handlers
-    for name in _ops:
+    for name in list(_ops):  # Another thread may be loading more.
         namespace, op = name.split("::")
         handlers[getattr(getattr(torch.ops, namespace), op).default] = _run
 

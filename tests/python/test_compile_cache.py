@@ -161,6 +161,20 @@ def test_builds_and_loads_survive_each_others_trimming(tmp_path, monkeypatch):
     assert [*map(value_of, libraries)] == [0, 1, 2] * 8
 
 
+def test_threads_may_load_while_dtensor_is_imported(tmp_path):
+    program = """
+        import sys, torch.distributed.tensor
+        from concurrent.futures import ThreadPoolExecutor
+        from support.small_modules import loaded, value_of
+
+        sys.setswitchinterval(1e-6)
+        with ThreadPoolExecutor(6) as pool:
+            print({*map(value_of, pool.map(loaded, ["./k.so"] * 100))})
+    """
+    by_hand(written(tmp_path / "k.c", kernel(3)), tmp_path / "k.so")
+    assert run_python(program, cwd=tmp_path, PYTHONPATH=ROOT / "tests").strip() == "{3.0}"
+
+
 def test_the_cache_folder_may_start_with_a_tilde(source, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("OPBRIDGE_CACHE_DIR", "~/one")
