@@ -20,7 +20,8 @@ std::size_t segment_start_after(std::size_t end) {
 
 std::string with_origin(std::string path, const std::string& folder) {
   for (const std::string_view name : {"${ORIGIN}", "$ORIGIN"}) {
-    for (std::size_t at = path.find(name); at != std::string::npos; at = path.find(name, at)) {
+    for (std::size_t at = path.find(name); at != std::string::npos;
+         at = path.find(name, at + folder.size())) {
       path.replace(at, name.size(), folder);
     }
   }

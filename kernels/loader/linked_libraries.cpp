@@ -40,7 +40,7 @@ void check_linked_libraries(const LibraryImage& image) {
   static std::map<std::string, std::uint64_t> brought;
   for (const ElfNeed& library : image.elf().libraries) {
     const auto path = find_in_own_path(image, library.name);
-    if (!path || !library.name.ends_with(".so")) continue;
+    if (!path) continue;
     if (!is_loaded(library.name)) {
       brought[library.name] = checksum_of(*path);
     } else if (brought.contains(library.name) && brought[library.name] != checksum_of(*path)) {

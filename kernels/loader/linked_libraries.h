@@ -6,8 +6,8 @@
 namespace opbridge {
 
 /// A process holds one library of each name. Throws Error if the module's search path has a
-/// library that differs from the one which an earlier module brought under that name. A name with
-/// a version, such as libz.so.1, promises that any copy will do. Call it with a ForkGate held.
+/// library that differs from the one which an earlier module brought under that name.
+/// Call it with a ForkGate held.
 void check_linked_libraries(const LibraryImage& image);
 
 }  // namespace opbridge

@@ -80,16 +80,18 @@ def test_origin_holds_for_a_module_that_is_overwritten_in_place(tmp_path, folder
     assert [*map(value_of, libraries)] == [121, 122]
 
 
-def test_a_module_never_runs_another_library_of_the_same_name(tmp_path):
+@pytest.mark.parametrize("version", ["", ".2"])
+def test_a_module_never_runs_another_library_of_the_same_name(tmp_path, version):
     name, source = fresh_namespace(), written(tmp_path / "k.c", kernel("g()", "int g(void);"))
 
     def module(folder, value):
         linked = written(tmp_path / folder / "g.c", f"int g(void) {{ return {value}; }}")
-        by_hand(linked, linked.with_name(f"lib{name}.so"))
-        flags = f"-L{linked.parent}", f"-l{name}", "-Wl,-rpath,/no:$ORIGIN"
+        by_hand(linked, linked.with_name(f"lib{name}.so{version}"))
+        flags = f"-L{linked.parent}", f"-l:lib{name}.so{version}", "-Wl,-rpath,/no:$ORIGIN"
         return by_hand(source, linked.with_name("k.so"), *flags)
 
     assert [value_of(loaded(module(folder, 1))) for folder in ("first", "copy")] == [1, 1]
+    assert value_of(loaded(module("named $ORIGIN", 1))) == 1
     for folder in "other", "first":
         with pytest.raises(RuntimeError, match=f"loaded another library named lib{name}.so"):
             loaded(module(folder, 2))
