@@ -18,6 +18,7 @@
 #include "bridge/backends/tensors.h"
 #include "bridge/host/convert.h"
 #include "bridge/host/torch_host.h"
+#include "bridge/ops/storage.h"
 #include "kernels/base/error.h"
 #include "kernels/base/text.h"
 
@@ -74,17 +75,6 @@ DLTensor describe(const at::Tensor& tensor, DType dtype) {
       .strides = const_cast<std::int64_t*>(tensor.strides().data()),
       .byte_offset = 0,
   };
-}
-
-/// FSDP and offloading shrink a storage under its tensors.
-bool has_its_data(const at::Tensor& tensor) {
-  if (tensor.numel() == 0) return true;
-  const std::size_t needed =
-      tensor.is_contiguous()
-          ? static_cast<std::size_t>(tensor.storage_offset() + tensor.numel()) * tensor.itemsize()
-          : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
-                                             tensor.storage_offset());
-  return tensor.storage().data() != nullptr && tensor.storage().nbytes() >= needed;
 }
 
 bool has_layout(const at::Tensor& tensor, const Plan::Value& value) {
@@ -297,7 +287,7 @@ void check_argument(const Program::Interface& interface, std::size_t position,
     refuse(label(interface, position),
            " is not a dense tensor with data of its own. Convert it to one.");
   }
-  if (!has_its_data(tensor)) {
+  if (bytes_held(tensor) < bytes_needed(tensor)) {
     refuse(label(interface, position),
            " has a storage that was freed or is too small for it. Bring its data back first.");
   }

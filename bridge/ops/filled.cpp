@@ -1,4 +1,4 @@
-// The kernel of `_<op>_filled`, which hooks/absent_outputs.py gives to AOTInductor.
+// The kernel of `_<op>_filled`, which hooks/optional_outputs.py gives to AOTInductor.
 #include "bridge/ops/operator.h"
 #include "bridge/ops/storage.h"
 

@@ -88,14 +88,23 @@ bool has_own_memory(const at::Tensor& tensor) {
          !keys.has(Functionalize) && !keys.has(ZeroTensor);
 }
 
-void check_storage(const std::string& op, const Parameter& parameter, const at::Tensor& tensor) {
-  if (tensor.numel() == 0) return;
+std::size_t bytes_needed(const at::Tensor& tensor) {
+  if (tensor.numel() == 0) return 0;
   const std::int64_t item = tensor.element_size();
   const std::int64_t span = tensor.is_contiguous()
                                 ? tensor.numel() * item
                                 : bytes_spanned({nullptr, item, tensor.sizes(), tensor.strides()});
-  const auto needed = static_cast<std::size_t>(tensor.storage_offset() * item + span);
-  const std::size_t held = tensor.storage().data() == nullptr ? 0 : tensor.storage().nbytes();
+  return static_cast<std::size_t>(tensor.storage_offset() * item + span);
+}
+
+std::size_t bytes_held(const at::Tensor& tensor) {
+  if (tensor.numel() == 0) return 0;
+  return tensor.storage().data() == nullptr ? 0 : tensor.storage().nbytes();
+}
+
+void check_storage(const std::string& op, const Parameter& parameter, const at::Tensor& tensor) {
+  const std::size_t needed = bytes_needed(tensor);
+  const std::size_t held = bytes_held(tensor);
   if (held >= needed) return;
   refuse(op, ": '", parameter.name, "' needs ", needed, " bytes of its storage, which has ", held,
          ". It was freed or shrunk, as by offloading. Restore it before the call.");

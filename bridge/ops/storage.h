@@ -28,6 +28,11 @@ namespace opbridge {
 /// False for a tensor that only stands for memory, such as a fake one or a wrapper.
 [[nodiscard]] bool has_own_memory(const at::Tensor& tensor);
 
+/// How much storage the tensor's elements need, and how much is there for them. FSDP and offloading
+/// shrink a storage under its tensors. Both are 0 for a tensor with no elements.
+[[nodiscard]] std::size_t bytes_needed(const at::Tensor& tensor);
+[[nodiscard]] std::size_t bytes_held(const at::Tensor& tensor);
+
 /// Throws Error, starting with `op`, unless the tensor's storage holds all its elements.
 void check_storage(const std::string& op, const Parameter& parameter, const at::Tensor& tensor);
 

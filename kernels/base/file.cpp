@@ -98,12 +98,13 @@ void File::write_at(std::size_t offset, std::string_view bytes) const {
   write(bytes);
 }
 
-std::string read_file(const std::filesystem::path& path) {
-  const File file = File::open(path);
-  std::string bytes(file.size(), '\0');
-  file.read_at(0, bytes.data(), bytes.size());
+std::string File::read_all() const {
+  std::string bytes(size(), '\0');
+  read_at(0, bytes.data(), bytes.size());
   return bytes;
 }
+
+std::string read_file(const std::filesystem::path& path) { return File::open(path).read_all(); }
 
 std::vector<std::filesystem::path> list_folder(const std::filesystem::path& folder) {
   std::vector<std::filesystem::path> paths;

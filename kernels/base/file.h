@@ -29,6 +29,7 @@ class File {
 
   /// Fills all of `destination`, or throws.
   void read_at(std::size_t offset, void* destination, std::size_t bytes) const;
+  [[nodiscard]] std::string read_all() const;
   void write(std::string_view bytes) const;
   void write_at(std::size_t offset, std::string_view bytes) const;
 

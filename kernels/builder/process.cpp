@@ -58,12 +58,6 @@ File output_file(const std::string& program) {
   return {memfd_create("compiler output", MFD_CLOEXEC), program};
 }
 
-std::string contents_of(const File& file) {
-  std::string text(file.size(), '\0');
-  file.read_at(0, text.data(), text.size());
-  return text;
-}
-
 /// The exit status, or empty if this process ignores SIGCHLD, or another part of it took the
 /// status.
 std::optional<int> spawn_and_wait(const std::vector<std::string>& command,
@@ -91,7 +85,7 @@ bool discards_statuses() {
 
 ProcessResult result_of(int status, const File& output) {
   const bool was_killed = status > kKilledStatus && status < kKilledStatus + NSIG;
-  return {status == 0, was_killed ? status - kKilledStatus : 0, contents_of(output)};
+  return {status == 0, was_killed ? status - kKilledStatus : 0, output.read_all()};
 }
 
 /// A shell waits in this process's place, and prints the status. The command is data to it.
@@ -101,7 +95,7 @@ ProcessResult run_under_shell(std::vector<std::string> command) {
   command.insert(command.begin(), {"/bin/sh", "-c", R"("$@" >&2; echo $?)", "sh"});
   spawn_and_wait(command, SpawnSettings(report, output));
   int status = kKilledStatus + SIGKILL;  // If the shell itself did not last.
-  if (report.size() != 0) std::istringstream(contents_of(report)) >> status;
+  if (report.size() != 0) std::istringstream(report.read_all()) >> status;
   return result_of(status, output);
 }
 

@@ -17,6 +17,12 @@ def is_dense(tensor: Tensor) -> bool:
     return has_layout(tensor, _axis_order(tensor))
 
 
+def span(tensor: Tensor) -> int:
+    """How many elements of its storage lie from its first to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
+
+
 def may_overlap_itself(tensor: Tensor) -> bool:
     if tensor.is_contiguous():
         return False

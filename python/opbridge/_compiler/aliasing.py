@@ -9,16 +9,13 @@ import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
 
+from opbridge._compiler.calls import named_arguments
+from opbridge._layouts import span
+
 aten = torch.ops.aten
 
 #: Each gives a view or a copy, as its operand's strides decide.
 _VIEW_OR_COPY = (aten.contiguous, aten.reshape, aten.reshape_as, aten.flatten, aten.ravel)
-
-
-def named_arguments(node: fx.Node) -> dict[str, Any]:
-    op: Any = node.target
-    names = (argument.name for argument in op._schema.arguments)
-    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
 
 
 def written_by(node: fx.Node) -> list[fx.Node]:
@@ -125,8 +122,7 @@ def _overlap(a: Tensor, b: Any) -> bool:
     """Whether the stretches of memory that hold them do."""
 
     def end(x: Tensor) -> int:
-        steps = zip(x.shape, x.stride(), strict=True)
-        return x.data_ptr() + x.itemsize * (1 + sum((size - 1) * step for size, step in steps))
+        return x.data_ptr() + x.itemsize * span(x)
 
     if not isinstance(b, Tensor) or not torch._C._is_alias_of(a, b):  # type: ignore[attr-defined]
         return False

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
 
-from opbridge._compiler.aliasing import named_arguments, written_by
+from opbridge._compiler.aliasing import written_by
+from opbridge._compiler.calls import named_arguments
 from opbridge._compiler.recording import Recording, is_literal
 from opbridge._compiler.sizes import SYMBOLIC, expression, reads_only_sizes
 from opbridge._convention import build_result, describe_result

@@ -38,6 +38,12 @@ class Call:
         return self.op.namespace == "aten" and not is_random and bool(self.op._schema.returns)
 
 
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    op: Any = node.target
+    names = (argument.name for argument in op._schema.arguments)
+    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+
+
 def read_call(node: fx.Node, symbol: Callable[[Any], Json]) -> Call:
     """Raises InexpressibleError unless the node can be a step."""
     op: Any = node.target
@@ -46,8 +52,7 @@ def read_call(node: fx.Node, symbol: Callable[[Any], Json]) -> Call:
         op, given = node.args[0], dict(node.kwargs)
         written = _written_arguments(op, given)
     elif isinstance(op, OpOverload) and not op._schema.is_mutable:
-        names = (argument.name for argument in op._schema.arguments)
-        given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+        given = named_arguments(node)
     else:
         raise InexpressibleError("it is no operator of the dispatcher, or it writes an argument")
     if "as_strided" in op.name():

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from opbridge._layouts import span
+
 
 class Constants:
     def __init__(self) -> None:
@@ -17,9 +19,7 @@ class Constants:
     def number(self, tensor: Tensor) -> int:
         """Where its copy is among those listed."""
         if id(tensor) not in self._numbers:
-            steps = zip(tensor.shape, tensor.stride(), strict=True)
-            span = 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
-            memory = tensor.detach().as_strided([span], [1]).to("cpu", copy=True)
+            memory = tensor.detach().as_strided([span(tensor)], [1]).to("cpu", copy=True)
             self._numbers[id(tensor)] = len(self.listed), tensor
             self.listed.append(memory.as_strided(tensor.shape, tensor.stride()))
         return self._numbers[id(tensor)][0]

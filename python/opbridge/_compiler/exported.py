@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from opbridge._compiled import share_state
 from opbridge._compiler import probes
-from opbridge._compiler.aliasing import Aliasing, refuse_writes_to_shared_state
+from opbridge._compiler.aliasing import refuse_writes_to_shared_state
 from opbridge._compiler.lowering import Lowering, Request
 from opbridge._compiler.recording import Example, Recorder, Recording
 from opbridge._compiler.tracing import Traced
@@ -69,7 +69,7 @@ def _plain_modes() -> Iterator[None]:
 def _compile(recorder: Recorder, request: Request, dynamic_shapes: Any) -> nn.Module:
     recording, layouts = _record(recorder, request.arguments, dynamic_shapes)
     probes.refuse_python_state(recorder, recording)
-    written = Aliasing(recording.graph).written() & recording.state.keys()
+    written = recording.aliasing.written() & recording.state.keys()
     refuse_writes_to_shared_state(request.name, recording.state, written)
     main = Lowering(Traced(recording), request)
     convention = _with_findings(main, recorder, recording, request.arguments, layouts)
@@ -120,7 +120,7 @@ def _record(
 
 def _layouts_that_matter(recorder: Recorder, recording: Recording) -> dict[fx.Node, bool]:
     """As ``Aliasing``'s, and all the inputs of a model whose code branches on a layout."""
-    found = Aliasing(recording.graph).layouts_that_matter()
+    found = recording.aliasing.layouts_that_matter()
     if probes.depends_on_layout(recorder, recording):
         for node in recording.inputs:
             if isinstance(node.meta.get("val"), Tensor):

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from opbridge._compiler.aliasing import Aliasing
 from opbridge._compiler.behaviour import behave_alike, give_same_result
 from opbridge._compiler.recording import Arguments, Example, Prelude, Recorder, Recording
 
@@ -88,7 +87,7 @@ def depends_on_layout(recorder: Recorder, main: Recording) -> bool:
         other = _again(recorder, Example(arguments, main.example.dynamic_shapes), None)
         if other is None or not behave_alike(main, other):
             return True
-        if Aliasing(other.graph).layouts_that_matter():
+        if other.aliasing.layouts_that_matter():
             return True
     return False
 
@@ -133,8 +132,8 @@ def _has_settled(once: Recording, twice: Recording) -> bool:
 
 def tracked_writes(recorder: Recorder, main: Recording) -> set[str]:
     """As ``Aliasing``'s. The model's ``no_grad`` blocks show only when gradients are on."""
-    if not Aliasing(main.graph).tracked_writes():
+    if not main.aliasing.tracked_writes():
         return set()
     with torch.enable_grad():
         other = _again(recorder, main.example, None)
-    return Aliasing((other or main).graph).tracked_writes()
+    return (other or main).aliasing.tracked_writes()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 from torch.utils._pytree import MappingKey
 
+from opbridge._compiler.aliasing import Aliasing
 from opbridge._compiler.faithful import Faithful, Noticed
 from opbridge._compiler.inlining import inline_blocks
 from opbridge._compiler.python_state import Snapshot, entries, gains_tensor, outer_variables
@@ -51,6 +53,10 @@ class Recording:
             if spec.target in state
         }
 
+    @functools.cached_property
+    def aliasing(self) -> Aliasing:
+        return Aliasing(self.graph)
+
 
 def shape_env_of(program: ExportedProgram) -> Any:
     placeholders = program.graph.find_nodes(op="placeholder")
@@ -77,7 +83,6 @@ class _Run:
         self.noticed = Noticed()
         self._attributes, self._outer = Snapshot(), Snapshot(tensors_only=True)
         self._variables = outer_variables(recorder.model.forward)
-        self._given: Mapping[Any, Any] = {}
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -102,14 +107,14 @@ class _Run:
         with self._state_restored(), Faithful(self._recorder.name, self.noticed):
             if self._prelude is not None:
                 args, kwargs = self._prelude((args, kwargs))
-            self._given = _tensors_by_path((args, kwargs))
+            given = _tensors_by_path((args, kwargs))
             result = model._call_impl(*args, **kwargs)
         if gains_tensor(outer_variables(model.forward), entries(self._variables)):
             raise RuntimeError(
                 f"{self._recorder.name}: it assigns a tensor to a global or nonlocal variable, "
                 "which a graph cannot do. Hold it in a module's buffer, and write that."
             )
-        self._check_arguments((args, kwargs), result)
+        self._check_arguments(given, (args, kwargs), result)
         return result
 
     @contextlib.contextmanager
@@ -126,11 +131,13 @@ class _Run:
             self._is_inside = False
             self.noticed.changes = self._attributes.restore() | self._outer.restore()
 
-    def _check_arguments(self, arguments: Arguments, result: Any) -> None:
+    def _check_arguments(
+        self, before: Mapping[Any, Tensor], arguments: Arguments, result: Any
+    ) -> None:
         returned = set(map(id, pytree.tree_leaves(result)))
         for path, tensor in _tensors_by_path(arguments).items():
             # A new key of a dict is often scratch space, and a caller who wants it gets a KeyError.
-            given = self._given.get(path, tensor if isinstance(path[-1], MappingKey) else None)
+            given = before.get(path, tensor if isinstance(path[-1], MappingKey) else None)
             if given is not tensor and id(tensor) not in returned:
                 raise RuntimeError(
                     f"{self._recorder.name}: it sets the item {pytree.keystr(path[2:])} of an "
