@@ -3,7 +3,7 @@ add_library(opbridge::kit ALIAS opbridge_kit)
 target_include_directories(opbridge_kit INTERFACE include)
 target_include_directories(opbridge_kit SYSTEM INTERFACE ${OPBRIDGE_STAGED_INCLUDE})
 
-file(GLOB sources CONFIGURE_DEPENDS base/*.cpp builder/*.cpp loader/*.cpp signature/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS base/*.cpp builder/*.cpp foreign/*/*.cpp loader/*.cpp signature/*.cpp)
 add_library(opbridge_kernels STATIC ${sources})
 set_target_properties(opbridge_kernels PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_include_directories(opbridge_kernels PUBLIC ${PROJECT_SOURCE_DIR})

@@ -35,7 +35,7 @@ endfunction()
 opbridge_add_tests(kernels_test kernels)
 opbridge_add_tests(graph_test graph)
 add_subdirectory(kernels/simd)
-opbridge_add_tests(cpu_test graph/cpu)
+opbridge_add_tests(native_test graph/native)
 
 if(OPBRIDGE_CUDA_INCLUDE)
   # It has the driver's name, so that opening the driver finds it in the one program that links it.

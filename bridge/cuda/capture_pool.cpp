@@ -1,6 +1,6 @@
 // A private pool of PyTorch's caching allocator. This is the only code that links PyTorch's CUDA
 // libraries, so it is a library of its own, opened when a graph is first captured.
-#include "graph/executor/capture_pool.h"
+#include "graph/runtime/capture_pool.h"
 
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>

@@ -4,8 +4,8 @@
 
 #include <utility>
 
-#include "bridge/backends/torch_framework.h"
-#include "graph/executor/compiled_program.h"
+#include "bridge/steps/torch_framework.h"
+#include "graph/compiler/compiled_program.h"
 #include "graph/ir/print.h"
 
 namespace opbridge {

@@ -8,11 +8,11 @@
 #include "bridge/graphs/handle.h"
 #include "bridge/graphs/run.h"
 #include "bridge/host/convert.h"
-#include "graph/executor/given_params.h"
-#include "graph/executor/tvm_program.h"
+#include "graph/runtime/given_params.h"
+#include "graph/tvm/tvm_program.h"
 #include "kernels/base/text.h"
-#include "kernels/loader/tvm_abi.h"
-#include "kernels/loader/tvm_system.h"
+#include "kernels/foreign/tvm/tvm_abi.h"
+#include "kernels/foreign/tvm/tvm_system.h"
 
 namespace opbridge {
 namespace {

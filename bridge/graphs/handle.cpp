@@ -5,14 +5,14 @@
 #include <map>
 #include <utility>
 
-#include "bridge/backends/torch_framework.h"
 #include "bridge/graphs/run.h"
 #include "bridge/host/convert.h"
 #include "bridge/host/torch_cuda.h"
 #include "bridge/host/torch_host.h"
-#include "graph/executor/compiled_program.h"
-#include "graph/executor/describe.h"
-#include "graph/executor/tvm_program.h"
+#include "bridge/steps/torch_framework.h"
+#include "graph/compiler/compiled_program.h"
+#include "graph/runtime/describe.h"
+#include "graph/tvm/tvm_program.h"
 #include "kernels/base/brief_lock.h"
 #include "kernels/base/digest.h"
 #include "kernels/base/text.h"

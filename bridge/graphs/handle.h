@@ -10,7 +10,7 @@
 
 #include "bridge/graphs/run.h"
 #include "bridge/visibility.h"
-#include "graph/executor/factory.h"
+#include "graph/runtime/factory.h"
 
 namespace opbridge {
 

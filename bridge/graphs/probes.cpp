@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include "bridge/backends/torch_framework.h"
-#include "graph/codegen/cuda_kernel_set.h"
-#include "graph/codegen/nvrtc.h"
+#include "bridge/steps/torch_framework.h"
+#include "graph/codegen/cuda/cuda_kernel_set.h"
+#include "graph/codegen/cuda/nvrtc.h"
 #include "graph/ir/op_table.h"
 #include "graph/ir/read.h"
 #include "graph/passes/pipeline.h"

@@ -15,10 +15,10 @@
 #include <optional>
 #include <utility>
 
-#include "bridge/backends/tensors.h"
 #include "bridge/host/convert.h"
 #include "bridge/host/torch_host.h"
 #include "bridge/ops/storage.h"
+#include "bridge/steps/tensors.h"
 #include "kernels/base/error.h"
 #include "kernels/base/text.h"
 

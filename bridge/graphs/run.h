@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "bridge/visibility.h"
-#include "graph/executor/cuda_graphs.h"
-#include "graph/executor/program.h"
+#include "graph/runtime/cuda_graphs.h"
+#include "graph/runtime/program.h"
 
 namespace opbridge {
 

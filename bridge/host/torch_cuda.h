@@ -1,7 +1,7 @@
 // What graphs need of PyTorch's CUDA side, beyond the host interface.
 #pragma once
 
-#include "graph/executor/capture_pool.h"
+#include "graph/runtime/capture_pool.h"
 
 namespace opbridge {
 

@@ -2,9 +2,9 @@
 #include <torch/library.h>
 
 #include "bridge/ops/registry.h"
-#include "graph/executor/factory.h"
+#include "graph/runtime/factory.h"
 #include "kernels/builder/compile_cache.h"
-#include "kernels/loader/ffi_abi.h"
+#include "kernels/foreign/ffi/ffi_abi.h"
 
 namespace opbridge {
 namespace {

@@ -8,7 +8,7 @@
 #include "kernels/base/digest.h"
 #include "kernels/base/error.h"
 #include "kernels/base/fork_gate.h"
-#include "kernels/loader/tvm_abi.h"
+#include "kernels/foreign/tvm/tvm_abi.h"
 
 namespace opbridge {
 namespace {

@@ -3,7 +3,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include "kernels/base/layout.h"
-#include "kernels/loader/tvm_abi.h"
+#include "kernels/foreign/tvm/tvm_abi.h"
 
 namespace opbridge {
 namespace {

@@ -6,7 +6,7 @@
 #include <map>
 
 #include "fused_headers_text.h"
-#include "graph/codegen/cpu_kernel.h"
+#include "graph/codegen/cpu/cpu_kernel.h"
 #include "kernels/base/cpu.h"
 #include "kernels/base/digest.h"
 #include "kernels/builder/toolchain.h"

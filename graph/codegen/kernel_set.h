@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "graph/codegen/cuda_kernel_set.h"
-#include "graph/format/bundle.h"
+#include "graph/bundle/bundle.h"
+#include "graph/codegen/cuda/cuda_kernel_set.h"
 #include "graph/ir/graph.h"
 #include "kernels/loader/call.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "graph/format/limits.h"
+#include "graph/bundle/limits.h"
 #include "kernels/base/error.h"
 
 namespace opbridge {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "graph/ir/graph.h"
-#include "graph/plan/framework.h"
+#include "graph/runtime/framework.h"
 
 namespace opbridge {
 

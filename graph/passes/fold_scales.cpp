@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "graph/backends/activations.h"
-#include "graph/backends/roots.h"
 #include "graph/ir/edit.h"
+#include "graph/offload/match/activations.h"
+#include "graph/offload/match/roots.h"
 
 namespace opbridge {
 namespace {

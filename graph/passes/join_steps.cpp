@@ -1,8 +1,8 @@
 #include "graph/passes/join_steps.h"
 
-#include "graph/backends/backend.h"
 #include "graph/ir/edit.h"
 #include "graph/ir/uses.h"
+#include "graph/offload/backend.h"
 #include "kernels/base/error.h"
 
 namespace opbridge {

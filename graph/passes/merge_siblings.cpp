@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <map>
 
-#include "graph/backends/chain.h"
-#include "graph/backends/roots.h"
 #include "graph/ir/edit.h"
 #include "graph/ir/print.h"
+#include "graph/offload/match/chain.h"
+#include "graph/offload/match/roots.h"
 #include "kernels/base/error.h"
 
 namespace opbridge {

@@ -4,10 +4,10 @@
 #include <map>
 #include <unordered_map>
 
-#include "graph/backends/backend.h"
-#include "graph/backends/chain.h"
 #include "graph/ir/edit.h"
 #include "graph/ir/print.h"
+#include "graph/offload/backend.h"
+#include "graph/offload/match/chain.h"
 #include "kernels/base/error.h"
 
 namespace opbridge {

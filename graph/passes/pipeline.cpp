@@ -4,7 +4,7 @@
 #include <array>
 #include <utility>
 
-#include "graph/backends/backend.h"
+#include "graph/offload/backend.h"
 #include "graph/passes/common_subexpressions.h"
 #include "graph/passes/dead_code.h"
 #include "graph/passes/fold_constants.h"

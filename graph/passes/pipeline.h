@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "graph/ir/graph.h"
-#include "graph/plan/framework.h"
+#include "graph/runtime/framework.h"
 
 namespace opbridge {
 

@@ -4,10 +4,10 @@
 #include <array>
 #include <unordered_map>
 
-#include "graph/backends/activations.h"
 #include "graph/ir/edit.h"
 #include "graph/ir/print.h"
 #include "graph/ir/uses.h"
+#include "graph/offload/match/activations.h"
 #include "kernels/base/error.h"
 
 namespace opbridge {

@@ -3,10 +3,10 @@
 #include "kernels/base/cpu.h"
 #include "kernels/base/error.h"
 #include "kernels/base/fork_gate.h"
+#include "kernels/foreign/ffi/ffi_abi.h"
+#include "kernels/foreign/tvm/tvm_abi.h"
 #include "kernels/loader/cpu_needs.h"
-#include "kernels/loader/ffi_abi.h"
 #include "kernels/loader/linked_libraries.h"
-#include "kernels/loader/tvm_abi.h"
 
 namespace opbridge {
 namespace {

@@ -11,10 +11,10 @@
 #include <string_view>
 #include <vector>
 
+#include "kernels/foreign/tvm/tvm_cuda.h"
 #include "kernels/loader/call.h"
 #include "kernels/loader/manifest.h"
 #include "kernels/loader/shared_library.h"
-#include "kernels/loader/tvm_cuda.h"
 
 namespace opbridge {
 

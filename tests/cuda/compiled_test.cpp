@@ -3,8 +3,8 @@
 
 #include <cstdlib>
 
-#include "graph/codegen/nvrtc.h"
-#include "graph/executor/compiled_program.h"
+#include "graph/codegen/cuda/nvrtc.h"
+#include "graph/compiler/compiled_program.h"
 #include "kernels/base/file.h"
 #include "tests/cuda/fixture.h"
 

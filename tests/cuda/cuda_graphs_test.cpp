@@ -1,4 +1,4 @@
-#include "graph/executor/cuda_graphs.h"
+#include "graph/runtime/cuda_graphs.h"
 
 #include <thread>
 

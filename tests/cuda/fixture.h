@@ -7,9 +7,9 @@
 #include <list>
 #include <utility>
 
-#include "graph/executor/capture_pool.h"
-#include "graph/executor/tvm_program.h"
-#include "graph/format/blob.h"
+#include "graph/runtime/capture_pool.h"
+#include "graph/tvm/blob.h"
+#include "graph/tvm/tvm_program.h"
 #include "tests/cuda/recording_driver.h"
 #include "tests/support/fake_host.h"
 #include "tests/support/refusal.h"

@@ -1,9 +1,9 @@
 // Params, blobs, bundles and the tables of a shared library. No library is ever loaded.
 #include <cstring>
 
-#include "graph/executor/tvm_program.h"
-#include "graph/format/blob.h"
-#include "graph/format/bundle.h"
+#include "graph/bundle/bundle.h"
+#include "graph/tvm/blob.h"
+#include "graph/tvm/tvm_program.h"
 #include "kernels/base/digest.h"
 #include "kernels/loader/elf.h"
 #include "tests/fuzz/attempt.h"

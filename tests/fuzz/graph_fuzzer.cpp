@@ -2,10 +2,10 @@
 // The same text also goes to the readers of offloaded regions and of compiled graphs.
 #include <cstring>
 
-#include "graph/executor/executor.h"
-#include "graph/executor/tvm_plan.h"
-#include "graph/format/region.h"
 #include "graph/ir/read.h"
+#include "graph/runtime/executor.h"
+#include "graph/tvm/region.h"
+#include "graph/tvm/tvm_plan.h"
 #include "tests/fuzz/attempt.h"
 #include "tests/support/fake_host.h"
 

@@ -1,8 +1,8 @@
 // Params, blobs and bundles.
 #include <gmock/gmock.h>
 
-#include "graph/format/blob.h"
-#include "graph/format/bundle.h"
+#include "graph/bundle/bundle.h"
+#include "graph/tvm/blob.h"
 #include "tests/support/refusal.h"
 #include "tests/support/tvm_files.h"
 

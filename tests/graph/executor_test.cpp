@@ -1,4 +1,4 @@
-#include "graph/executor/executor.h"
+#include "graph/runtime/executor.h"
 
 #include <gmock/gmock.h>
 

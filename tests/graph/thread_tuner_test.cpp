@@ -1,4 +1,4 @@
-#include "graph/executor/thread_tuner.h"
+#include "graph/runtime/thread_tuner.h"
 
 #include <gtest/gtest.h>
 

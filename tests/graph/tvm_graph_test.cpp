@@ -1,8 +1,8 @@
-#include "graph/format/tvm_graph.h"
+#include "graph/tvm/tvm_graph.h"
 
 #include <gmock/gmock.h>
 
-#include "graph/format/tvm_type.h"
+#include "graph/tvm/tvm_type.h"
 #include "tests/support/refusal.h"
 #include "tests/support/tvm_files.h"
 

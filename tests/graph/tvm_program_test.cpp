@@ -1,5 +1,5 @@
 // TVM's graphs, run on the kernels of modules/packed.c with TVM's host services.
-#include "graph/executor/tvm_program.h"
+#include "graph/tvm/tvm_program.h"
 
 #include <gmock/gmock.h>
 

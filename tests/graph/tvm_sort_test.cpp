@@ -1,4 +1,4 @@
-#include "kernels/loader/tvm_sort.h"
+#include "kernels/foreign/tvm/tvm_sort.h"
 
 #include <gmock/gmock.h>
 

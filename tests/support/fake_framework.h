@@ -1,7 +1,7 @@
 // A framework for tests without PyTorch: a host, and no ops.
 #pragma once
 
-#include "graph/plan/framework.h"
+#include "graph/runtime/framework.h"
 #include "kernels/base/error.h"
 
 namespace opbridge::testing {

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "graph/format/binary.h"
+#include "graph/bundle/binary.h"
 
 namespace opbridge::testing {
 

@@ -1,0 +1,323 @@
+#include "graph/offload/native/native_backend.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "graph/offload/native/attention.h"
+#include "graph/offload/native/convolution.h"
+#include "graph/offload/native/epilogue_source.h"
+#include "graph/offload/native/separable.h"
+
+namespace opbridge {
+namespace {
+
+using Tensors = std::span<const DLTensor* const>;
+
+/// Without fused multiply-adds, the libraries are faster.
+bool can_run(const Composite& composite) {
+  return composite.is_cpu_float32() && cpu_level() >= 3 && EpilogueSource::can_read(composite);
+}
+
+std::int64_t extent(const Value& value, std::size_t axis) { return *value.shape[axis].constant(); }
+
+/// The constant [output channel][input channel][taps...] as [taps...][input channel][output
+/// channel].
+std::vector<float> taps_first(Value weight) {
+  for (Sizes* sizes : {&weight.shape, &weight.strides}) {
+    std::swap((*sizes)[0], (*sizes)[1]);
+    std::rotate(sizes->begin(), sizes->begin() + 2, sizes->end());
+  }
+  return floats_of(weight);
+}
+
+/// The part of a convolution or a pooling that is known before a run.
+class Sliding {
+ public:
+  Sliding(const Composite& composite, const std::vector<std::int64_t>& kernel)
+      : epilogue_(composite) {
+    for (std::size_t axis = 0; axis < kernel.size(); ++axis) {
+      cpu::Slide& slide = axis + 1 == kernel.size() ? windows_.across : windows_.down;
+      slide = {.kernel = kernel[axis],
+               .stride = composite.integers("strides")[axis],
+               .dilation = composite.integers("dilation")[axis],
+               .padding = composite.integers("padding")[axis]};
+    }
+  }
+
+  [[nodiscard]] cpu::Windows operator()(Tensors operands, const DLTensor* output) const {
+    const DLTensor* input = operands[0];
+    cpu::Windows windows{input->shape[0],   windows_.down,      windows_.across,
+                         input->shape[1],   output->shape[1],   floats_in(input),
+                         floats_in(output), epilogue_(operands)};
+    for (int axis = 2; axis < input->ndim; ++axis) {
+      cpu::Slide& slide = axis + 1 == input->ndim ? windows.across : windows.down;
+      slide.input = input->shape[axis];
+      slide.output = output->shape[axis];
+    }
+    return windows;
+  }
+
+  [[nodiscard]] bool is_pointwise() const {
+    return std::ranges::all_of(std::array{windows_.down, windows_.across}, [](const cpu::Slide& s) {
+      return s.kernel == 1 && s.stride == 1 && s.padding == 0;
+    });
+  }
+
+  [[nodiscard]] const EpilogueSource& epilogue() const { return epilogue_; }
+
+ private:
+  cpu::Windows windows_;
+  EpilogueSource epilogue_;
+};
+
+class Convolution final : public BackendStep {
+ public:
+  static bool accepts(const Composite& composite) {
+    const Value& weight = *composite.find("weight");
+    if (!can_run(composite) || !weight.constant) return false;
+    const std::int64_t groups = composite.integers("groups")[0];
+    return groups == 1 || (extent(weight, 0) == groups && extent(weight, 1) == 1);
+  }
+
+  Convolution(const Composite& composite, const Host& host)
+      : machine_(host),
+        sliding_(composite, evaluate(std::span(composite.find("weight")->shape).subspan(2), {})),
+        channels_(extent(*composite.find("weight"), 0)) {
+    std::vector<float> taps = taps_first(*composite.find("weight"));
+    if (composite.integers("groups")[0] == 1) {
+      packed_.emplace(machine_, cpu::Matrix{taps.data(), channels_}, std::ssize(taps) / channels_,
+                      channels_);
+    } else {
+      depthwise_ = std::move(taps);
+    }
+  }
+
+  void run(Tensors operands, Tensors results, std::span<Buffer> /*returned*/) const override {
+    if (packed_) {
+      cpu::convolve(machine_, sliding_(operands, results[0]), *packed_);
+    } else {
+      cpu::convolve_depthwise(machine_, sliding_(operands, results[0]), depthwise_.data());
+    }
+  }
+
+ private:
+  friend class SeparableConvolution;
+
+  cpu::Machine machine_;
+  Sliding sliding_;
+  std::int64_t channels_;
+  std::optional<cpu::PackedMatrix> packed_;
+  std::vector<float> depthwise_;
+};
+
+/// A depthwise convolution, with a 1x1 convolution before it, after it, or both.
+class SeparableConvolution final : public BackendStep {
+ public:
+  static std::shared_ptr<const BackendStep> join(const std::shared_ptr<const BackendStep>& first,
+                                                 const std::shared_ptr<const BackendStep>& second,
+                                                 const Value& between) {
+    const Layer earlier = std::dynamic_pointer_cast<const Convolution>(first);
+    const Layer later = std::dynamic_pointer_cast<const Convolution>(second);
+    const auto* pair = dynamic_cast<const SeparableConvolution*>(first.get());
+    const auto joined = std::make_shared<SeparableConvolution>();
+    if (pair != nullptr && !pair->after_ && is_pointwise(later)) {
+      *joined = *pair;
+      joined->after_ = later;
+    } else if (is_pointwise(earlier) && is_depthwise(later) && is_large(between)) {
+      joined->before_ = earlier;
+      joined->depthwise_ = later;
+    } else if (is_depthwise(earlier) && is_pointwise(later) && is_large(between)) {
+      joined->depthwise_ = earlier;
+      joined->after_ = later;
+    }
+    return joined->depthwise_ ? joined : nullptr;
+  }
+
+  void run(Tensors operands, Tensors results, std::span<Buffer> /*returned*/) const override {
+    const auto pointwise = [&](const Layer& layer) -> std::optional<cpu::Separable::Pointwise> {
+      if (!layer) return std::nullopt;
+      return {{&*layer->packed_, layer->channels_, layer->sliding_.epilogue()(operands)}};
+    };
+    cpu::Windows windows = depthwise_->sliding_(operands, results[0]);
+    windows.input_channels = windows.output_channels = depthwise_->channels_;
+    cpu::convolve_separable(
+        depthwise_->machine_,
+        {pointwise(before_), windows, depthwise_->depthwise_.data(), pointwise(after_)});
+  }
+
+ private:
+  using Layer = std::shared_ptr<const Convolution>;
+
+  static bool is_depthwise(const Layer& layer) { return layer && !layer->packed_; }
+
+  static bool is_pointwise(const Layer& layer) {
+    return layer && layer->packed_ && layer->sliding_.is_pointwise();
+  }
+
+  /// Smaller images stay in the cache anyway, and would make too few bands.
+  static bool is_large(const Value& images) {
+    constexpr std::int64_t kFloats = 128 * 1024;
+    return images.shape.size() == 4 &&
+           product(std::span(images.shape).subspan(1)).constant() >= kFloats;
+  }
+
+  Layer before_;
+  Layer depthwise_;
+  Layer after_;
+};
+
+class MaxPool final : public BackendStep {
+ public:
+  static bool accepts(const Composite& composite) {
+    return can_run(composite) && composite.results.size() == 1;
+  }
+
+  MaxPool(const Composite& composite, const Host& host)
+      : machine_(host), sliding_(composite, composite.integers("pool_size")) {}
+
+  void run(Tensors operands, Tensors results, std::span<Buffer> /*returned*/) const override {
+    cpu::max_pool(machine_, sliding_(operands, results[0]));
+  }
+
+ private:
+  cpu::Machine machine_;
+  Sliding sliding_;
+};
+
+/// A dense layer, or a batch of products.
+class Product final : public BackendStep {
+ public:
+  static bool accepts(const Composite& composite) {
+    return can_run(composite) && has_contiguous_rows(&composite.results[0]) &&
+           has_contiguous_rows(composite.find("residual"));
+  }
+
+  Product(const Composite& composite, const Host& host) : machine_(host), epilogue_(composite) {
+    const Value& weight = *composite.find("weight");
+    if (!weight.constant) return;
+    const std::vector<std::int64_t> strides = evaluate(weight.strides, {});
+    const cpu::Matrix matrix = right_operand(weight.constant->data, strides);
+    if (strides.size() == 2) {
+      packed_.emplace(machine_, matrix, extent(weight, 1), extent(weight, 0));
+    } else {
+      constant_ = matrix;
+      owner_ = weight.constant->owner;
+    }
+  }
+
+  void run(Tensors operands, Tensors results, std::span<Buffer> /*returned*/) const override {
+    const DLTensor& a = *operands[0];
+    const DLTensor& c = *results[0];
+    const int row = a.ndim - 2;
+    const cpu::Matmul problem{row == 0 ? 1 : c.shape[0],
+                              c.shape[row],
+                              c.shape[row + 1],
+                              a.shape[row + 1],
+                              {floats_in(&a), a.strides[row], a.strides[row + 1], a.strides[0]},
+                              floats_in(&c),
+                              c.strides[row],
+                              c.strides[0],
+                              epilogue_(operands)};
+    if (packed_) {
+      cpu::matmul(machine_, problem, *packed_);
+    } else if (constant_) {
+      cpu::matmul(machine_, problem, *constant_);
+    } else {
+      const DLTensor& b = *operands[1];
+      cpu::matmul(machine_, problem, right_operand(b.data, {b.strides, b.strides + b.ndim}));
+    }
+  }
+
+ private:
+  /// A weight is the transpose of it.
+  static cpu::Matrix right_operand(const void* weight, std::span<const std::int64_t> strides) {
+    return {static_cast<const float*>(weight), strides.back(), strides[strides.size() - 2],
+            strides[0]};
+  }
+
+  cpu::Machine machine_;
+  EpilogueSource epilogue_;
+  std::optional<cpu::PackedMatrix> packed_;
+  std::optional<cpu::Matrix> constant_;
+  std::shared_ptr<const void> owner_;
+};
+
+class Attention final : public BackendStep {
+ public:
+  static bool accepts(const Composite& composite) {
+    const Sizes& queries = composite.find("query")->shape;
+    const Sizes& keys = composite.find("key")->shape;
+    const Value* mask = composite.find("mask");
+    if (!can_run(composite) || queries.size() != 4 || keys != composite.find("value")->shape ||
+        keys[0] != queries[0] || (mask != nullptr && mask->shape.back() != keys[2])) {
+      return false;
+    }
+    const bool heads_fit =
+        keys[1] == queries[1] || (keys[1].constant() && queries[1].constant() &&
+                                  *queries[1].constant() % *keys[1].constant() == 0);
+    return heads_fit && has_contiguous_rows(&composite.results[0]) &&
+           std::ranges::all_of(composite.operands, [](const Composite::Operand& operand) {
+             return has_contiguous_rows(&operand.value);
+           });
+  }
+
+  Attention(const Composite& composite, const Host& host)
+      : machine_(host), is_causal_(composite.integers("is_causal")[0] != 0) {
+    if (composite.attributes.contains("scale")) scale_ = composite.attributes.at("scale")[0];
+  }
+
+  void run(Tensors operands, Tensors results, std::span<Buffer> /*returned*/) const override {
+    const std::int64_t* query = operands[0]->shape;
+    const std::int64_t* key = operands[1]->shape;
+    if (key[1] == 0) return;
+    const auto scale = static_cast<float>(scale_.value_or(1 / std::sqrt(query[3])));
+    cpu::Attention problem{query[0], query[1], query[1] / key[1], query[2], key[2],
+                           query[3], scale,    is_causal_};
+    problem.query = heads<const float>(operands[0]);
+    problem.key = heads<const float>(operands[1]);
+    problem.value = heads<const float>(operands[2]);
+    if (operands.size() > 3) problem.mask = heads<const float>(operands[3]);
+    problem.output = heads<float>(results[0]);
+    if (results.size() > 1) {
+      const std::int64_t* strides = results[1]->strides;
+      problem.log_sum_exp = {floats_in(results[1]), strides[0], strides[1], strides[2]};
+    }
+    cpu::attend(machine_, problem);
+  }
+
+ private:
+  /// Broadcasts as a mask does.
+  template <class Element>
+  static cpu::Heads<Element> heads(const DLTensor* tensor) {
+    const auto stride = [&](int from_end) {
+      const int axis = tensor->ndim - from_end;
+      return axis < 0 || tensor->shape[axis] == 1 ? 0 : tensor->strides[axis];
+    };
+    return {floats_in(tensor), stride(4), stride(3), stride(2)};
+  }
+
+  cpu::Machine machine_;
+  bool is_causal_;
+  std::optional<double> scale_;
+};
+
+}  // namespace
+
+Backend native_backend() {
+  using enum Pattern::Layout;
+  return {.name = "native",
+          .priority = 20,
+          .patterns =
+              {
+                  pattern_of<Convolution>(with_epilogues("conv1d"), kChannelsLast),
+                  pattern_of<Convolution>(with_epilogues("conv2d"), kChannelsLast),
+                  pattern_of<MaxPool>({"max_pool2d"}, kChannelsLast),
+                  pattern_of<Product>(with_epilogues("dense"), kAsGiven),
+                  pattern_of<Product>({"batch_matmul"}, kAsGiven),
+                  pattern_of<Attention>({"attention"}, kAsGiven),
+              },
+          .join = &SeparableConvolution::join};
+}
+
+}  // namespace opbridge

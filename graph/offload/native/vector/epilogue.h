@@ -1,0 +1,137 @@
+// Activations on vectors, and the epilogue of a finished piece of a result.
+#pragma once
+
+#include <opbridge/simd.h>
+
+#include <cstdint>
+
+#include "graph/offload/native/routines.h"
+
+#define OPBRIDGE_UNROLL _Pragma("GCC unroll 16")
+
+namespace opbridge::cpu {
+inline namespace OPBRIDGE_TARGET {
+
+using Floats = simd::Vec<float>;
+inline constexpr std::int64_t kLanes = simd::kLanes<float>;
+
+OPBRIDGE_SIMD_INLINE std::int64_t lesser(std::int64_t a, std::int64_t b) { return a < b ? a : b; }
+
+/// Takes any count from 1 up. Some processors are slow at masked access, so whole vectors avoid it.
+OPBRIDGE_SIMD_INLINE Floats load_up_to(const float* from, std::int64_t count) {
+  return count >= kLanes ? simd::load(from) : simd::load(from, count);
+}
+
+OPBRIDGE_SIMD_INLINE void store_up_to(float* to, Floats v, std::int64_t count) {
+  if (count >= kLanes) {
+    simd::store(to, v);
+  } else {
+    simd::store(to, v, count);
+  }
+}
+
+OPBRIDGE_SIMD_INLINE Floats clamp(Floats x, float low, float high) {
+  return simd::detail::smaller_or_second(simd::splat(high),
+                                         simd::detail::larger_or_second(simd::splat(low), x));
+}
+
+/// 2^x for x from -126 to 0, within 2e-7 of itself. It takes half the time of simd::exp.
+OPBRIDGE_SIMD_INLINE Floats modest_exp2(Floats x) {
+  using namespace simd::detail;
+  const Floats shifted = x + kRounder<Floats>;
+  const Floats fraction = polynomial(x - (shifted - kRounder<Floats>), 1.0F, 6.9314698e-1F,
+                                     2.4022242e-1F, 5.5507338e-2F, 9.6715204e-3F, 1.3264746e-3F);
+  return fraction * as<Floats>((as<Bits<Floats>>(shifted) + 127) << 23);
+}
+
+/// (1 + erf(x / sqrt(2))) / 2, within 2e-7. Like that formula in float32, it is 0 below about -6.
+OPBRIDGE_SIMD_INLINE Floats normal_cdf(Floats x) {
+  const Floats a = simd::abs(x);
+  // A minimax fit of the tail's logarithm up to 6, weighted by the error that it causes in GELU.
+  const Floats tail =
+      modest_exp2(simd::detail::polynomial(a, -1.0F, -1.1511218F, -4.5904152e-1F, -5.3027662e-2F,
+                                           7.8235025e-3F, -6.8934114e-4F, 2.3861618e-5F));
+  const Floats kept = a < 6 ? tail : Floats{};
+  return x < 0 ? kept : 1 - kept;
+}
+
+/// Whether a kernel that has applied `clamp` in its registers still has to call `apply_curve`.
+OPBRIDGE_SIMD_INLINE bool is_curved(const Activation& activation) {
+  return activation.kind > Activation::Kind::kClamp;
+}
+
+/// All of the epilogue but a curved activation, on `count` sums from `column` of `row` on.
+OPBRIDGE_SIMD_INLINE Floats begin_epilogue(Floats v, const Epilogue& epilogue, std::int64_t row,
+                                           std::int64_t column, std::int64_t count) {
+  if (epilogue.bias != nullptr) v += load_up_to(epilogue.bias + column, count);
+  if (epilogue.residual != nullptr) {
+    v += load_up_to(epilogue.residual + row * epilogue.residual_stride + column, count);
+  }
+  const Activation& activation = epilogue.activation;
+  return activation.kind == Activation::Kind::kClamp ? clamp(v, activation.low, activation.high)
+                                                     : v;
+}
+
+/// A rectangle of a result.
+struct Patch {
+  float* data;
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t stride;
+};
+
+template <class Function>
+OPBRIDGE_SIMD_INLINE void transform(Patch patch, Function function) {
+  for (std::int64_t row = 0; row < patch.rows; ++row) {
+    float* values = patch.data + row * patch.stride;
+    for (std::int64_t i = 0; i < patch.columns; i += kLanes) {
+      store_up_to(values + i, function(load_up_to(values + i, patch.columns - i)),
+                  patch.columns - i);
+    }
+  }
+}
+
+/// Does nothing unless the activation is curved.
+inline void apply_curve(const Patch& patch, Activation activation) {
+  using Kind = Activation::Kind;
+  constexpr float kTwiceRootTwoOverPi = 1.5957691F;
+  switch (activation.kind) {
+    case Kind::kNone:
+    case Kind::kClamp:
+      return;
+    case Kind::kSigmoid:
+      return transform(patch, [](Floats x) { return simd::sigmoid(x); });
+    case Kind::kTanh:
+      return transform(patch, [](Floats x) { return simd::tanh(x); });
+    case Kind::kSilu:
+      return transform(patch, [](Floats x) { return x / (1 + simd::exp(-x)); });
+    case Kind::kHardswish:
+      return transform(patch, [](Floats x) { return x * (clamp(x + 3, 0, 6) * (1.0F / 6)); });
+    case Kind::kHardsigmoid:
+      return transform(patch, [](Floats x) { return clamp(x + 3, 0, 6) * (1.0F / 6); });
+    case Kind::kGelu:
+      return transform(patch, [](Floats x) { return x * normal_cdf(x); });
+    case Kind::kGeluTanh:
+      // (1 + tanh(u)) / 2 is the sigmoid of 2u.
+      return transform(patch, [](Floats x) {
+        return x / (1 + simd::exp(x * (x * x * 0.044715F + 1) * -kTwiceRootTwoOverPi));
+      });
+  }
+}
+
+/// Writes the epilogue of `sums`, which may be the patch itself, to the patch.
+inline void finish(const Patch& patch, const float* sums, std::int64_t sums_stride,
+                   const Epilogue& epilogue) {
+  for (std::int64_t row = 0; row < patch.rows; ++row) {
+    for (std::int64_t i = 0; i < patch.columns; i += kLanes) {
+      const std::int64_t count = patch.columns - i;
+      const Floats v = load_up_to(sums + row * sums_stride + i, count);
+      store_up_to(patch.data + row * patch.stride + i, begin_epilogue(v, epilogue, row, i, count),
+                  count);
+    }
+  }
+  apply_curve(patch, epilogue.activation);
+}
+
+}  // namespace OPBRIDGE_TARGET
+}  // namespace opbridge::cpu
