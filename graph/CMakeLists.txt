@@ -31,5 +31,5 @@ endwhile()
 file(CONFIGURE OUTPUT fused_headers_text.h @ONLY CONTENT
      "inline constexpr const char* kFusedHeaders[][2] = {\n@headers@};\n")
 
-set_source_files_properties(codegen/cuda/cuda_kernel.cpp codegen/kernel_set.cpp PROPERTIES
+set_source_files_properties(codegen/cuda/cuda_kernel.cpp codegen/cpu/cpu_target.cpp PROPERTIES
                             INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})

@@ -7,9 +7,11 @@
 
 #include "bridge/binding/fast_call.h"
 #include "bridge/graphs/compile.h"
+#include "bridge/graphs/graph_op.h"
 #include "bridge/graphs/handle.h"
 #include "bridge/graphs/probes.h"
 #include "bridge/graphs/run.h"
+#include "bridge/graphs/writes.h"
 #include "bridge/host/torch_host.h"
 
 namespace opbridge {
@@ -48,6 +50,8 @@ void define(py::module_ module) {
           "weight_names", [](Self self) { return names_of(self.program().interface().weights()); })
       .def_property_readonly("output_count",
                              [](Self self) { return self.program().interface().outputs.size(); })
+      .def_property_readonly("writes", [](Self self) { return self.program().interface().writes; })
+      .def("run_in_place_with_history", run_in_place_with_history, Unlocked())
       .def_property_readonly("convention",
                              [](Self self) { return self.program().interface().convention; })
       .def_property_readonly(
@@ -77,6 +81,15 @@ void define(py::module_ module) {
   module.def("compile_graph", compile_graph,
              py::call_guard<torch::PyWarningHandler, py::gil_scoped_release>());
   set_interrupt_check(run_signal_handlers);
+  module.def("refuse_shared_memory",
+             [](const std::string& graph, Tensors tensors, const std::vector<std::size_t>& written,
+                const std::vector<std::string>& names) {
+               HANDLE_TH_ERRORS
+               refuse_shared_memory(graph, borrow(tensors), written,
+                                    [&](std::size_t at) { return names.at(at); });
+               END_HANDLE_TH_ERRORS_PYBIND
+             });
+  module.def("replace_file", replace_file_with);
   module.def("table_ops", table_ops);
   module.def("list_cuda_kernels", list_cuda_kernels);
   module.def("cuda_image_size", cuda_image_size, Unlocked());

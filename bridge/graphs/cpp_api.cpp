@@ -1,4 +1,5 @@
 // The classes of <opbridge/graph.h>, and the two functions behind opbridge::tvm_system_library.
+#include <c10/core/InferenceMode.h>
 #include <opbridge/graph.h>
 
 #include <algorithm>
@@ -45,7 +46,43 @@ const TvmProgram::Text& tvm_text(const Program& program) {
          ": TVM did not build it, so it has no graph JSON or module name.");
 }
 
+/// A tensor from inference mode has none.
+std::int64_t version_of(const at::Tensor& tensor) {
+  return tensor.is_inference() ? 0 : tensor._version();
+}
+
 }  // namespace
+
+GraphExecutor::GraphExecutor(const GraphExecutor& other)
+    : graph_(other.graph_),
+      device_(other.device_),
+      arguments_(other.arguments_),
+      outputs_(other.outputs_),
+      written_(other.written_) {
+  copy_written_weights();
+}
+
+GraphExecutor& GraphExecutor::operator=(GraphExecutor other) {
+  graph_ = std::move(other.graph_);
+  device_ = other.device_;
+  arguments_ = std::move(other.arguments_);
+  outputs_ = std::move(other.outputs_);
+  written_ = std::move(other.written_);
+  return *this;
+}
+
+void GraphExecutor::copy_written_weights() {
+  const c10::InferenceMode ordinary_tensors(false);
+  const Program::Interface& interface = interface_of(graph_);
+  for (std::size_t number = 0; number < interface.writes.size(); ++number) {
+    at::Tensor& weight = arguments_[interface.writes[number]];
+    if (interface.writes[number] < interface.input_count || !weight.defined()) continue;
+    const bool is_latest = number < written_.size() && written_[number].tensor.is_same(weight) &&
+                           written_[number].version == version_of(weight);
+    weight = weight.detach().clone();
+    if (is_latest) written_[number] = {weight, version_of(weight), written_[number].copy};
+  }
+}
 
 std::vector<std::string> GraphExecutor::input_names() const {
   std::vector<std::string> names;
@@ -102,21 +139,38 @@ void GraphExecutor::share_params(const GraphExecutor& other) {
 }
 
 void GraphExecutor::run() {
+  const Program::Interface& interface = interface_of(graph_);
   outputs_.clear();
+  written_.clear();
   const bool all_set =
       std::ranges::all_of(arguments_, [](const at::Tensor& tensor) { return tensor.defined(); });
   if (const auto arguments = borrow(arguments_); !all_set || can_skip_dispatcher(arguments)) {
     const GraphOutputs outputs = graph_->run(arguments);
     outputs_.assign(outputs.begin(), outputs.end());
   } else {
-    outputs_ = call_graph_op(graph_->digest(), arguments_);
+    std::vector<at::Tensor> outputs = call_graph_op(graph_->digest(), arguments_);
+    auto value = outputs.begin() + std::ssize(interface.outputs);
+    for (const std::size_t at : interface.writes) arguments_[at].copy_(*value++);
+    outputs_.assign(outputs.begin(), outputs.begin() + std::ssize(interface.outputs));
   }
+  for (const std::size_t at : interface.writes)
+    written_.push_back({arguments_[at], version_of(arguments_[at])});
 }
 
-std::size_t GraphExecutor::output_count() const { return interface_of(graph_).outputs.size(); }
+std::size_t GraphExecutor::output_count() const {
+  return interface_of(graph_).outputs.size() + interface_of(graph_).writes.size();
+}
 
 at::Tensor GraphExecutor::get_output(std::size_t position) const {
   if (position < outputs_.size()) return outputs_[position];
+  if (position - outputs_.size() < written_.size()) {
+    Written& written = written_[position - outputs_.size()];
+    if (written.copy.defined()) return written.copy;
+    if (version_of(written.tensor) == written.version) return written.copy = written.tensor.clone();
+    refuse(interface_of(graph_).name, ": output ", position,
+           " is the new value of a tensor that has been ",
+           "changed again since the run. Get the output first.");
+  }
   if (position < output_count())
     refuse(interface_of(graph_).name, ": it has no outputs until a run succeeds.");
   refuse(interface_of(graph_).name, ": it has ", output_count(), " outputs, so none at position ",
@@ -171,6 +225,7 @@ GraphExecutor GraphFactory::create_executor(std::optional<at::Device> device) co
     const bool moves = weight.defined() && weight.is_cuda();
     executor.arguments_.push_back(moves ? weight.to(executor.device_) : weight);
   }
+  executor.copy_written_weights();
   return executor;
 }
 

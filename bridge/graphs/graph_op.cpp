@@ -4,6 +4,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/functorch/PlumbingHelper.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/stack.h>
 #include <torch/library.h>
 
@@ -22,8 +23,20 @@ namespace {
 
 using Tensors = std::vector<at::Tensor>;
 
+/// The op changes nothing. It writes to copies, and returns those after the results.
 Tensors run_real(const std::string& digest, at::TensorList arguments) {
-  GraphOutputs outputs = GraphHandle::find(digest)->run(borrow(arguments));
+  const std::shared_ptr<GraphHandle> handle = GraphHandle::find(digest);
+  const Program::Interface& interface = handle->program().interface();
+  check_argument_count(interface, arguments.size());
+  auto given = borrow(arguments);
+  Tensors written;
+  written.reserve(interface.writes.size());
+  for (const std::size_t at : interface.writes) check_argument(interface, at, arguments[at]);
+  if (!interface.writes.empty()) check_writes(interface, given);
+  for (const std::size_t at : interface.writes)
+    given[at] = &written.emplace_back(arguments[at].clone());
+  GraphOutputs outputs = handle->run(given);
+  outputs.append(written.begin(), written.end());
   return {std::make_move_iterator(outputs.begin()), std::make_move_iterator(outputs.end())};
 }
 
@@ -34,9 +47,8 @@ struct SymbolicArithmetic {
     return inputs.at(static_cast<std::size_t>(input)).sym_size(axis);
   }
 
-  static c10::SymInt apply(SizeExpression::Op op, const c10::SymInt& left,
-                           const c10::SymInt& right) {
-    using enum SizeExpression::Op;
+  static c10::SymInt apply(Size::Op op, const c10::SymInt& left, const c10::SymInt& right) {
+    using enum Size::Op;
     switch (op) {
       case kAdd:
         return left + right;
@@ -73,8 +85,8 @@ struct SymbolicArithmetic {
 
 at::Tensor fake_output(const Program::Output& output, at::TensorList inputs) {
   std::vector<c10::SymInt> shape;
-  for (const SizeExpression& extent : output.shape) {
-    shape.push_back(extent.evaluate<c10::SymInt>(SymbolicArithmetic{inputs}));
+  for (const Size& extent : output.shape) {
+    shape.push_back(extent.fold<c10::SymInt>(SymbolicArithmetic{inputs}));
   }
   std::vector<c10::SymInt> strides(shape.size());
   c10::SymInt stride = 1;
@@ -130,12 +142,12 @@ Tensors run_meta(const std::string& digest, at::TensorList arguments) {
   Tensors outputs;
   for (const Program::Output& output : outputs_for(interface, arguments))
     outputs.push_back(fake_output(output, arguments));
+  for (const std::size_t at : interface.writes) outputs.push_back(at::empty_like(arguments[at]));
   return outputs;
 }
 
-Tensors run_with_autograd(const std::string& digest, at::TensorList arguments) {
-  const std::shared_ptr<GraphHandle> handle = GraphHandle::find(digest);
-  const Program::Interface& interface = handle->program().interface();
+/// What asking for a gradient would raise, or nothing if none can be asked for.
+std::string missing_derivative(const Program::Interface& interface, at::TensorList arguments) {
   check_argument_count(interface, arguments.size());
   const auto no_derivative = [&](std::size_t at) {
     return concat(interface.name, ": a derivative is needed for ",
@@ -150,14 +162,25 @@ Tensors run_with_autograd(const std::string& digest, at::TensorList arguments) {
     if (message.empty() && arguments[at].requires_grad() && c10::GradMode::is_enabled())
       message = no_derivative(at);
   }
+  return message;
+}
+
+void attach_missing_gradients(at::TensorList results, at::TensorList arguments,
+                              const std::string& message) {
+  for (const at::Tensor& result : results) {
+    if (message.empty() || !(result.is_floating_point() || result.is_complex())) continue;
+    attach_missing_gradient(result, arguments, message);
+  }
+}
+
+Tensors run_with_autograd(const std::string& digest, at::TensorList arguments) {
+  const std::string message =
+      missing_derivative(GraphHandle::find(digest)->program().interface(), arguments);
   const Tensors outputs = [&] {
     const at::AutoDispatchBelowADInplaceOrView below;
     return call_graph_op(digest, arguments);
   }();
-  for (const at::Tensor& output : outputs) {
-    if (message.empty() || !(output.is_floating_point() || output.is_complex())) continue;
-    attach_missing_gradient(output, arguments, message);
-  }
+  attach_missing_gradients(outputs, arguments, message);
   return outputs;
 }
 
@@ -210,6 +233,26 @@ TORCH_LIBRARY_FRAGMENT(opbridge, library) {
 }
 
 }  // namespace
+
+std::optional<Tensors> run_in_place_with_history(const GraphHandle& graph, const Tensors& arguments,
+                                                 const std::vector<std::size_t>& tracked) {
+  const std::string message = missing_derivative(graph.program().interface(), arguments);
+  Tensors changed;
+  for (const std::size_t at : tracked) {
+    // Whether these may be written is PyTorch's to say.
+    const at::Tensor& tensor = changed.emplace_back(arguments.at(at));
+    if (tensor.is_view() || (tensor.is_leaf() && tensor.requires_grad())) return std::nullopt;
+  }
+  GraphOutputs outputs;
+  {
+    const c10::AutoGradMode no_grad(false);
+    if (!can_skip_dispatcher(borrow(arguments))) return std::nullopt;
+    outputs = graph.run(borrow(arguments));
+  }
+  attach_missing_gradients(outputs, arguments, message);
+  attach_missing_gradients(changed, arguments, message);
+  return Tensors(outputs.begin(), outputs.end());
+}
 
 std::vector<at::Tensor> call_graph_op(const std::string& digest, at::TensorList arguments) {
   static const c10::OperatorHandle op =

@@ -169,6 +169,10 @@ at::Tensor read_weight(const StoredTensor& stored, const Program::Argument& argu
   return adopt(read_stored(stored, torch_host()), {argument.dtype, argument.shape}, kCpu);
 }
 
+void replace_file_with(const std::string& path, std::string_view content) {
+  replace_file(path, {&content, 1});
+}
+
 std::string describe(const std::string& path, bool list_nodes) {
   return describe_file(path, list_nodes);
 }

@@ -71,6 +71,9 @@ struct LoadedGraph {
 /// On the CPU. Throws Error unless `stored` has the type of `argument`.
 [[nodiscard]] at::Tensor read_weight(const StoredTensor& stored, const Program::Argument& argument);
 
+/// As replace_file.
+OPBRIDGE_CORE_API void replace_file_with(const std::string& path, std::string_view content);
+
 /// As describe_file.
 [[nodiscard]] OPBRIDGE_CORE_API std::string describe(const std::string& path, bool list_nodes);
 

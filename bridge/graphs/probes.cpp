@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "bridge/steps/torch_framework.h"
-#include "graph/codegen/cuda/cuda_kernel_set.h"
+#include "graph/codegen/cuda/cuda_target.h"
 #include "graph/codegen/cuda/nvrtc.h"
 #include "graph/ir/op_table.h"
 #include "graph/ir/read.h"
@@ -14,8 +14,8 @@ namespace opbridge {
 std::string list_cuda_kernels(const std::string& json, const Extents& extents) {
   Graph graph = read_graph(json, {}, {}, "the graph");
   graph.skipped.insert("fold_constants");
-  return CudaKernelSet::list(fuse_kernels(simplify(std::move(graph), torch_framework(), {}), {}),
-                             extents);
+  graph = simplify(std::move(graph), torch_framework(), {});
+  return list_cuda_steps(fuse_kernels(std::move(graph), cuda_target(0)->policy(), {}), extents);
 }
 
 std::size_t cuda_image_size(const std::string& source, int capability) {

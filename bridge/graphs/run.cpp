@@ -15,6 +15,7 @@
 #include <optional>
 #include <utility>
 
+#include "bridge/graphs/writes.h"
 #include "bridge/host/convert.h"
 #include "bridge/host/torch_host.h"
 #include "bridge/ops/storage.h"
@@ -115,6 +116,24 @@ void check_one_gpu(const Program::Interface& interface, std::span<const DLTensor
   }
 }
 
+/// Bumps first, since a run may write and then fail.
+void prepare_writes(const Program::Interface& interface, GraphArguments arguments) {
+  check_writes(interface, arguments);
+  if (!interface.bumps_versions) return;
+  for (const std::size_t at : interface.writes)
+    arguments[at]->unsafeGetTensorImpl()->bump_version();
+}
+
+void execute(const std::shared_ptr<const Executor>& executor, std::span<const void* const> data,
+             std::span<Buffer> outputs, StepObserver* observer, CudaGraphs* cuda_graphs) {
+  if (cuda_graphs != nullptr) return cuda_graphs->run(executor, data, outputs);
+  try {
+    executor->run(data, outputs, observer);
+  } catch (const IndexOutOfRange& error) {
+    TORCH_CHECK_INDEX(false, error.what());
+  }
+}
+
 GraphOutputs run(const Program& program, GraphArguments arguments, StepObserver* observer,
                  CudaGraphs* cuda_graphs = nullptr) {
   const Program::Interface& interface = program.interface();
@@ -128,22 +147,25 @@ GraphOutputs run(const Program& program, GraphArguments arguments, StepObserver*
   if (interface.device.device_type != kDLCPU) check_one_gpu(interface, described);
   const std::shared_ptr<const Executor> executor = program.executor_for(described);
   const Plan& plan = executor->plan();
+  if (!interface.writes.empty()) prepare_writes(interface, arguments);
 
-  std::forward_list<at::Tensor> copies;
+  std::forward_list<std::pair<std::size_t, at::Tensor>> copies;
   c10::SmallVector<const void*, 32> data(arguments.size());
   for (std::size_t at = 0; at < arguments.size(); ++at) {
     const Plan::Value& value = plan[plan.arguments[at]];
-    data[at] = has_layout(*arguments[at], value)
-                   ? described[at].data
-                   : copies.emplace_front(copy_with_layout(interface, at, *arguments[at], value))
-                         .const_data_ptr();
+    data[at] =
+        has_layout(*arguments[at], value)
+            ? (plan[value.storage].is_written ? arguments[at]->mutable_data_ptr()
+                                              : described[at].data)
+            : copies.emplace_front(at, copy_with_layout(interface, at, *arguments[at], value))
+                  .second.const_data_ptr();
   }
   c10::SmallVector<Buffer, 4> buffers;
   buffers.resize(plan.outputs.size());
-  if (cuda_graphs != nullptr) {
-    cuda_graphs->run(executor, data, buffers);
-  } else {
-    executor->run(data, buffers, observer);
+  execute(executor, data, buffers, observer, cuda_graphs);
+  for (const auto& [at, copy] : copies) {
+    const BelowAutograd below;
+    if (plan[plan[plan.arguments[at]].storage].is_written) arguments[at]->copy_(copy);
   }
   GraphOutputs outputs;
   for (std::size_t at = 0; at < buffers.size(); ++at) {
@@ -223,7 +245,8 @@ class Watcher final : public StepObserver {
                            .make_tensor()
                            .clone());
     }
-    watch_(step.name, seconds, std::move(copies));
+    watch_({step.name, step.op.empty() ? step.name : step.op, step.modules}, seconds,
+           std::move(copies));
   }
 
  private:
@@ -261,8 +284,15 @@ void watch_program(const Program& program, at::TensorList arguments, bool copy_r
   std::vector<at::Tensor> resolved;
   for (const at::Tensor& tensor : arguments)
     resolved.push_back(tensor.resolve_conj().resolve_neg());
+  for (const std::size_t at : program.interface().writes)
+    resolved.at(at) = resolved[at].detach().clone();
   Watcher watcher(program.interface().device.device_type != kDLCPU, copy_results, watch);
   run(program, borrow(resolved), &watcher);
+}
+
+void check_writes(const Program::Interface& interface, GraphArguments arguments) {
+  refuse_shared_memory(interface.name, arguments, interface.writes,
+                       [&](std::size_t at) { return interface.arguments[at].name; });
 }
 
 void check_argument_count(const Program::Interface& interface, std::size_t count) {

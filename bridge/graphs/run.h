@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "bridge/visibility.h"
@@ -22,20 +23,24 @@ using GraphOutputs = c10::SmallVector<at::Tensor, 4>;
 /// tracer, special tensor or gradient.
 [[nodiscard]] OPBRIDGE_CORE_API bool can_skip_dispatcher(GraphArguments arguments);
 
-/// Checks the arguments, and copies those whose layout the plan cannot read. Under PyTorch's
+/// Checks the arguments, and copies those whose layout the plan cannot read. The program's writes
+/// are made in place. Under PyTorch's
 /// profiler each step is an event, unless `cuda_graphs` replays them all at once.
 [[nodiscard]] OPBRIDGE_CORE_API GraphOutputs run_program(const Program& program,
                                                          GraphArguments arguments,
                                                          CudaGraphs* cuda_graphs = nullptr);
 
-/// The debug run. `watch` gets each step's name, its time in seconds, and copies of its results if
-/// `copy_results` is set. On a GPU the time is between two events, and each step is waited for.
-using StepWatcher = std::function<void(const std::string&, double, std::vector<at::Tensor>)>;
+/// The debug run. `watch` gets each step's name, op and modules, its time in seconds, and copies of
+/// its results if `copy_results` is set. On a GPU the time is between two events, and each step is
+/// waited for. It writes only to copies.
+using StepLabel = std::tuple<std::string, std::string, std::vector<std::string>>;
+using StepWatcher = std::function<void(const StepLabel&, double, std::vector<at::Tensor>)>;
 OPBRIDGE_CORE_API void watch_program(const Program& program, at::TensorList arguments,
                                      bool copy_results, const StepWatcher& watch);
 
 /// Each throws Error, naming the argument. The last serves symbolic sizes, and ignores the device.
 void check_argument_count(const Program::Interface& interface, std::size_t count);
+void check_writes(const Program::Interface& interface, GraphArguments arguments);
 void check_argument(const Program::Interface& interface, std::size_t position,
                     const at::Tensor& tensor);
 void check_traced_argument(const Program::Interface& interface, std::size_t position,
@@ -44,6 +49,7 @@ void check_traced_argument(const Program::Interface& interface, std::size_t posi
 /// A tensor that owns `buffer`, with the dtype, shape and strides of `value`.
 [[nodiscard]] at::Tensor adopt(Buffer buffer, const Plan::Value& value, DLDevice device);
 
-[[nodiscard]] c10::SmallVector<const at::Tensor*, 32> borrow(at::TensorList tensors);
+[[nodiscard]] OPBRIDGE_CORE_API c10::SmallVector<const at::Tensor*, 32> borrow(
+    at::TensorList tensors);
 
 }  // namespace opbridge

@@ -6,15 +6,20 @@
 
 #include "bridge/host/torch_host.h"
 #include "bridge/ops/audit.h"
+#include "bridge/ops/recorded_call.h"
 #include "bridge/ops/slot.h"
 
 namespace opbridge {
 namespace {
 
-class Call final : private OutputAllocator {
+class EagerCall final : private OutputAllocator {
  public:
-  explicit Call(const Invocation& call)
+  /// The last two are as for run_kernel_into.
+  explicit EagerCall(const Invocation& call, std::span<const at::Tensor> given = {},
+                     std::optional<RecordedCall>* record = nullptr)
       : call_(call),
+        given_(given),
+        record_(record),
         signature_(call.signature()),
         bound_(call),
         variant_(find_variant()),
@@ -71,8 +76,9 @@ class Call final : private OutputAllocator {
     for (std::size_t index = 0; index < outputs_.size(); ++index) {
       first_slots_[signature_.input_count + index] = slots_.size();
       const Parameter& output = call_.outputs()[index];
-      if (!bound_->exists(output)) continue;
-      outputs_[index] = allocate(output);
+      const bool is_given = index < given_.size() && given_[index].defined();
+      if (!bound_->exists(output) && !is_given) continue;
+      outputs_[index] = is_given ? adopt(output, given_[index]) : allocate(output);
       slots_.emplace_back(output, outputs_[index], true);
     }
     first_slots_[signature_.parameters.size()] = slots_.size();
@@ -86,8 +92,22 @@ class Call final : private OutputAllocator {
     const RealCall::Shape strides =
         output.like ? RealCall::strides_like(call_.inputs()[*output.like].toTensor())
                     : RealCall::Shape();
-    at::Tensor tensor = allocate_tensor(bound_.shape_of(output), strides, bound_.dtype_of(output),
-                                        bound_.device(), signature_.alignment);
+    return cleared(output,
+                   allocate_tensor(bound_.shape_of(output), strides, bound_.dtype_of(output),
+                                   bound_.device(), signature_.alignment));
+  }
+
+  [[nodiscard]] at::Tensor adopt(const Parameter& output, const at::Tensor& given) const {
+    if (!bound_->exists(output) || output.is_dynamic() ||
+        given.scalar_type() != bound_.dtype_of(output) ||
+        given.sizes() != c10::IntArrayRef(bound_.shape_of(output))) {
+      fail("its output '", output.name, "' is no longer the ", given.scalar_type(), given.sizes(),
+           " that tracing gave. Compile the graph again if the op has changed.");
+    }
+    return cleared(output, given);
+  }
+
+  [[nodiscard]] static at::Tensor cleared(const Parameter& output, at::Tensor tensor) {
     if (output.zeros) {
       const at::AutoDispatchBelowADInplaceOrView guard;
       tensor.zero_();
@@ -178,6 +198,38 @@ class Call final : private OutputAllocator {
     return integer(kind == kBool ? std::int64_t{input.toBool()} : bound_.integer(argument.index));
   }
 
+  [[nodiscard]] bool is_kernel_alone() const {
+    const auto needs_more = [](const Slot& slot) {
+      return slot.copy.defined() || slot.parameter->zeros;
+    };
+    return !audit_ && lists_.empty() && signature_.dynamic_variables.empty() &&
+           std::ranges::none_of(slots_, needs_more);
+  }
+
+  [[nodiscard]] RecordedCall record(std::span<const OpbridgeValue> values, const int* codes) const {
+    RecordedCall recorded{
+        variant_.kernel, {values.begin(), values.end()}, {codes, codes + values.size()}};
+    for (std::size_t at = 0; at < values.size(); ++at) {
+      if (codes[at] != kOpbridgeTensor) continue;
+      const Slot& slot = *std::ranges::find(
+          slots_, values[at].pointer, [](const Slot& each) -> const void* { return &each.view; });
+      const DLTensor& view = slot.view;
+      RecordedCall::Tensor& tensor = recorded.tensors.emplace_back(
+          RecordedCall::Tensor{at,
+                               slot.tensor->unsafeGetTensorImpl(),
+                               view,
+                               {view.shape, view.shape + view.ndim},
+                               {},
+                               bytes_needed(*slot.tensor),
+                               std::max(signature_.alignment, slot.tensor->itemsize())});
+      tensor.view.shape = tensor.shape.data();
+      if (view.strides == nullptr) continue;
+      tensor.strides.assign(view.strides, view.strides + view.ndim);
+      tensor.view.strides = tensor.strides.data();
+    }
+    return recorded;
+  }
+
   void invoke() {
     std::array<OpbridgeValue, kMaxParameters> values;  // NOLINT(*-member-init)
     std::array<int, kMaxParameters> codes;             // NOLINT(*-member-init)
@@ -186,6 +238,8 @@ class Call final : private OutputAllocator {
       codes[count] = pack(argument, values[count]);
       ++count;
     }
+    if (record_ != nullptr && is_kernel_alone())
+      *record_ = record({values.data(), static_cast<std::size_t>(count)}, codes.data());
     KernelCall kernel_call(torch_host(), to_dlpack(bound_.device()));
     kernel_call.set_output_allocator(this);
     if (!kernel_call.run(variant_.kernel, values.data(), codes.data(), count)) {
@@ -208,6 +262,8 @@ class Call final : private OutputAllocator {
   }
 
   const Invocation& call_;
+  std::span<const at::Tensor> given_;
+  std::optional<RecordedCall>* record_;
   const Signature& signature_;
   RealCall bound_;
   const Variant& variant_;
@@ -225,6 +281,13 @@ class Call final : private OutputAllocator {
 
 }  // namespace
 
-void run_kernel(const Invocation& call) { Call(call).run(); }
+void run_kernel(const Invocation& call) { EagerCall(call).run(); }
+
+std::optional<RecordedCall> run_kernel_into(const Invocation& call,
+                                            std::span<const at::Tensor> outputs) {
+  std::optional<RecordedCall> record;
+  EagerCall(call, outputs, &record).run();
+  return record;
+}
 
 }  // namespace opbridge

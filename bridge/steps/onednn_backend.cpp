@@ -41,28 +41,29 @@ class OnednnLayer final : public BackendStep {
         !find_onednn_op(kRun) || !find_onednn_op(kPack)) {
       return false;
     }
-    const bool is_frozen = composite.find("weight")->constant.has_value();
+    const bool is_frozen = composite.find(Role::kWeight)->constant.has_value();
     // A training step would have to transform each saved value back for the backward pass.
-    if (IsConvolution) return is_frozen || !composite.data_is_saved;
+    if (IsConvolution)
+      return composite.results[0].shape.size() == 4 && (is_frozen || !composite.data_is_saved);
     const Value& result = composite.results[0];
     return is_frozen && has_strides(result, contiguous_strides(result.shape)) &&
-           has_contiguous_rows(composite.find("residual"));
+           has_contiguous_rows(composite.find(Role::kResidual));
   }
 
   OnednnLayer(const Composite& composite, const Host& host)
-      : machine_(host), op_(*find_onednn_op(kRun)), name_(composite.name), epilogue_(composite) {
+      : machine_(host), op_(*find_onednn_op(kRun)), name_(composite.name()), epilogue_(composite) {
     if (IsConvolution) {
-      settings_ = {composite.integers("padding"), composite.integers("strides"),
-                   composite.integers("dilation"), composite.integers("groups")[0]};
+      const auto& root = composite.as<Convolution>();
+      settings_ = {root.padding, root.strides, root.dilation, root.groups};
     }
-    const Value& weight = *composite.find("weight");
+    const Value& weight = *composite.find(Role::kWeight);
     if (weight.constant) {
       const std::vector<float> floats = floats_of(weight);
       const std::vector<std::int64_t> shape = evaluate(weight.shape, {});
       torch::jit::Stack stack{borrow_floats(floats.data(), shape, compact_strides(shape))};
       stack.insert(stack.end(), settings_.begin(), settings_.end());
       stack.emplace_back();
-      if (IsConvolution) stack.back() = typical_shape(*composite.find("data"));
+      if (IsConvolution) stack.back() = typical_shape(*composite.find(Role::kData));
       packed_ = call_onednn(*find_onednn_op(kPack), std::move(stack));
     }
     settings_.insert(settings_.end(), {"none", c10::List<std::optional<c10::Scalar>>(), ""});
@@ -116,10 +117,10 @@ const bool kOnednnIsRegistered = register_backend({
     .name = "onednn",
     .priority = 10,
     .returns_results = true,
-    .patterns = {pattern_of<OnednnLayer<true>>(with_epilogues("conv2d"),
-                                               Pattern::Layout::kChannelsLast),
-                 pattern_of<OnednnLayer<false>>(with_epilogues("dense"),
-                                                Pattern::Layout::kAsGiven)},
+    .patterns = {pattern_of<Convolution, OnednnLayer<true>>(Pattern::Layout::kChannelsLast,
+                                                            Pattern::Epilogue::kAny),
+                 pattern_of<Dense, OnednnLayer<false>>(Pattern::Layout::kAsGiven,
+                                                       Pattern::Epilogue::kAny)},
 });
 
 }  // namespace

@@ -8,6 +8,8 @@
 #include "bridge/ops/operator.h"
 #include "bridge/ops/registry.h"
 #include "bridge/steps/aten_step.h"
+#include "bridge/steps/boxed_call.h"
+#include "bridge/steps/op_step.h"
 
 namespace opbridge {
 namespace {
@@ -17,9 +19,13 @@ class TorchFramework final : public Framework {
   [[nodiscard]] const Host& host() const override { return torch_host(); }
   [[nodiscard]] bool start_gpus() const override { return start_cuda(); }
 
+  [[nodiscard]] OpFacts facts_of(const std::string& op) const override {
+    return {find_op(op).schema().returns().size(), is_plain_op(op)};
+  }
+
   [[nodiscard]] std::shared_ptr<const BackendStep> step_for(const Call& call,
                                                             const Extents& extents) const override {
-    return make_aten_step(call, extents);
+    return call.fills_results ? make_op_step(call, extents) : make_aten_step(call, extents);
   }
 
   [[nodiscard]] std::optional<OpSource> source_of(const std::string& op) const override {

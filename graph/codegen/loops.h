@@ -1,32 +1,39 @@
-// What every code generator works out about a fused node before it writes any code.
+// What every target works out about a fused node before it writes any code.
 #pragma once
 
 #include <cstdint>
-#include <span>
-#include <string>
-#include <string_view>
 #include <vector>
 
 #include "graph/ir/graph.h"
 
 namespace opbridge {
 
-/// The same work, with the axes in the order of memory and neighbours merged wherever every tensor
+/// The same work, with the axes in the order of memory and neighbours merged wherever every index
 /// allows. So a node that is all elementwise has one axis. There is always at least one.
 [[nodiscard]] Fused arrange_loops(Fused fused);
 
-/// A row is all the points that differ only along reduced axes. A kernel makes `count` sweeps over
-/// each, since what follows a reduction must wait for it. Elements are stored in the last sweep.
+/// A bit for each axis of a domain.
+using AxisSet = std::uint64_t;
+
+/// A kernel makes `count` sweeps over each row, since what follows a reduction must wait for it.
+/// Elements are stored in the last sweep.
 struct Sweeps {
   enum class Variation : std::uint8_t { kNone, kByRow, kByElement };
 
   explicit Sweeps(const Fused& fused);
 
-  /// The terms that a sweep gathers, and the stores that are made for each element or for each row.
-  [[nodiscard]] std::vector<std::size_t> reductions(const Fused& fused, int sweep) const;
+  /// The terms that a sweep reduces, and the stores that are made for each element or for each row.
+  [[nodiscard]] std::vector<TermId> reductions(const Fused& fused, int sweep) const;
   [[nodiscard]] std::vector<const Fused::Store*> stores(const Fused& fused, bool of_elements) const;
 
-  /// Both by term. A term's level is the number of sweeps that must come before it.
+  /// The axes along which the terms in an index may change, and those along which it may.
+  [[nodiscard]] AxisSet axes_of_terms(const Index& index) const;
+  [[nodiscard]] AxisSet axes_of(const Index& index) const;
+
+  AxisSet reduced_axes = 0;
+  AxisSet last_axis = 0;
+  /// These three are by term. A term's level is the number of sweeps that must come before it.
+  std::vector<AxisSet> axes;
   std::vector<Variation> variations;
   std::vector<int> levels;
   /// By store: whether it is made for each element, rather than once a row.
@@ -35,28 +42,11 @@ struct Sweeps {
   int count = 1;
 };
 
-/// About how many simple vector instructions a term takes.
-[[nodiscard]] std::int64_t cost_of(const Fused::Term& term);
-
-/// The row's formula, with `inputs` for its parameters and `constant` in place of `K`.
-[[nodiscard]] std::string formula_text(const OpDef& row, std::span<const std::string> inputs,
-                                       std::string_view constant);
-
-/// C++ literals that are exact. The first is a double and the second a long.
-[[nodiscard]] std::string literal(double value);
-[[nodiscard]] std::string literal(std::int64_t value);
-
-/// A literal, or else `n` and the size's position in `arguments`, to which it is added if it is
-/// new.
-[[nodiscard]] std::string size_text(const Size& size, Sizes& arguments);
-
-/// In terms of the pointers `p0`, `p1` and so on, and the indices `i0`, `i1` and so on.
-[[nodiscard]] std::string address_text(const Fused::Access& access, Sizes& arguments);
+/// Whether a test can change its answer along the last axis only at multiples of `width`.
+[[nodiscard]] bool changes_only_at(std::int64_t width, const Fused::Term& test,
+                                   const Sweeps& sweeps);
 
 /// Of a fused node's operands, and then its results.
 [[nodiscard]] std::vector<DType> tensor_dtypes(const Graph& graph, const Node& node);
-
-/// What a kReduce term starts from, as a literal.
-[[nodiscard]] std::string identity_of(const Fused::Term& term);
 
 }  // namespace opbridge

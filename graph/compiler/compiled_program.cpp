@@ -4,11 +4,10 @@
 #include <utility>
 
 #include "graph/compiler/compiled_plan.h"
+#include "graph/compiler/explain.h"
 #include "graph/compiler/extents.h"
 #include "graph/ir/edit.h"
-#include "graph/ir/print.h"
 #include "graph/ir/read.h"
-#include "graph/passes/plan_memory.h"
 #include "kernels/base/brief_lock.h"
 #include "kernels/base/digest.h"
 #include "kernels/base/text.h"
@@ -85,10 +84,10 @@ std::vector<Program::Argument> describe_arguments(const Graph& graph) {
 /// The passes make an output that is not dense contiguous.
 std::vector<Program::Output> describe_outputs(const Graph& graph) {
   std::vector<Program::Output> outputs;
-  for (const ValueId id : graph.outputs) {
+  for (const ValueId id : graph.results()) {
     const Value& value = graph.values[id];
-    outputs.push_back({value.dtype, {}, dense_order(value).value_or(std::vector<std::int64_t>())});
-    for (const Size& extent : value.shape) outputs.back().shape.push_back(extent.expression());
+    outputs.push_back(
+        {value.dtype, value.shape, dense_order(value).value_or(std::vector<std::int64_t>())});
   }
   return outputs;
 }
@@ -171,6 +170,8 @@ void CompiledProgram::compile(Graph graph, const Bundle* bundle, const PassWatch
   interface_.arguments = describe_arguments(graph);
   interface_.input_count = graph.input_count;
   interface_.convention = graph.convention;
+  interface_.writes = graph.writes;
+  interface_.bumps_versions = graph.bumps_versions;
   list_ops(graph);
   for (std::string& json : std::exchange(graph.alternatives, {})) {
     add_alternative(std::move(json), bundle);
@@ -191,16 +192,17 @@ void CompiledProgram::compile(Graph graph, const Bundle* bundle, const PassWatch
 void CompiledProgram::list_ops(const Graph& graph) {
   for (const Node& node : graph.nodes) {
     const std::string& op = std::get<Call>(node.work).op;
-    if (!op.starts_with("aten::")) ops_.try_emplace(op, op);
+    if (!std::get<Call>(node.work).is_aten()) ops_.try_emplace(op, op);
   }
 }
 
 Graph CompiledProgram::localize(Graph graph) const {
   graph.name = interface_.name;
   graph.device = interface_.device;
+  graph.writes = interface_.writes;
   for (Node& node : graph.nodes) {
-    std::string& op = std::get<Call>(node.work).op;
-    if (!op.starts_with("aten::")) op = ops_.at(op);
+    Call& call = std::get<Call>(node.work);
+    if (!call.is_aten()) call.op = ops_.at(call.op);
   }
   return graph;
 }
@@ -216,7 +218,8 @@ void CompiledProgram::add_alternative(std::string json, const Bundle* bundle) {
     return a.dtype == b.dtype && a.on_cpu == b.on_cpu &&
            std::ranges::equal(a.shape, b.shape, agree);
   };
-  if (graph.input_count != interface_.input_count ||
+  graph.writes = interface_.writes;
+  if (graph.input_count != interface_.input_count || graph.outputs.size() < graph.writes.size() ||
       !std::ranges::equal(arguments, interface_.arguments, is_alike)) {
     refuse(graph.name, ": one of its alternatives takes other arguments, so it is damaged.");
   }
@@ -296,7 +299,7 @@ void CompiledProgram::write_spare_code(BundleWriter& writer) const {
   for (std::size_t at = 0; at < alternatives_.size(); ++at) {
     const std::shared_ptr<const PreparedGraph> graph = prepared(alternatives_[at], /*keep=*/false);
     BundleWriter code(kKind);
-    graph->kernels.write(code);
+    if (graph->kernels) graph->kernels->write(code);
     writer.section(concat(kAlternativeSection, at)).copy(code.bytes());
   }
 }
@@ -308,7 +311,7 @@ void CompiledProgram::write(BundleWriter& writer) const {
   } else {
     write_constants(imported_, writer.section(kConstantsSection));
   }
-  main_->kernels.write(writer);
+  if (main_->kernels) main_->kernels->write(writer);
 
   // The framework keeps every module that it has registered, so the writer may borrow them.
   std::vector<std::pair<Framework::OpSource, std::vector<std::string>>> modules;
@@ -339,23 +342,7 @@ void CompiledProgram::write(BundleWriter& writer) const {
 std::string CompiledProgram::explain() const {
   Planned last{.graph = main_};
   if (const auto lock = lock_briefly(this); !recent_.empty()) last = recent_.front();
-  const Graph& graph = last.graph->graph;
-  std::string steps;
-  std::size_t fused = 0;
-  for (const Node& node : graph.nodes) {
-    std::vector<std::string> types;
-    for (const ValueId id : node.results) types.push_back(type_text(graph.values[id]));
-    steps += concat("  ", summary(node), " -> ", join(types), "\n");
-    fused += std::holds_alternative<Fused>(node.work) ? 1 : 0;
-  }
-  std::string arena = "an arena that the first run will size";
-  if (last.executor) {
-    const MemoryPlan memory = plan_memory(graph, last.extents);
-    arena = concat("an arena of ", memory.arena_bytes, " bytes (", memory.peak_bytes,
-                   " live at most)", only_executor_ ? "" : " at the last shapes");
-  }
-  return concat("compiled graph ", in_quotes(graph.name), ": ", graph.nodes.size(), " steps, ",
-                fused, " fused, ", arena, "\n", steps);
+  return explain_graph(*last.graph, last.executor ? &last.extents : nullptr, !only_executor_);
 }
 
 }  // namespace opbridge

@@ -4,7 +4,10 @@
 #include <atomic>
 #include <utility>
 
+#include "graph/codegen/cpu/cpu_target.h"
+#include "graph/codegen/cuda/cuda_target.h"
 #include "kernels/base/text.h"
+#include "kernels/loader/cuda_module.h"
 
 namespace opbridge {
 namespace {
@@ -19,23 +22,26 @@ void copy_constants_to_gpu(Graph& graph, const KernelCall& call) {
   }
 }
 
-/// Folding has queued its work on this stream, and runs may come on any.
-void wait_for_constants(const Graph& graph, const Host& host) {
-  if (std::ranges::none_of(graph.values,
-                           [](const Value& value) { return value.constant.has_value(); }))
-    return;
+bool holds_constants(const Graph& graph) {
+  return std::ranges::any_of(graph.values,
+                             [](const Value& value) { return value.constant.has_value(); });
+}
+
+/// Folding has queued its work on this stream, and runs may come on any. `had_some` covers the
+/// constants that a backend has since taken over.
+void wait_for_constants(const Graph& graph, bool had_some, const Host& host) {
+  if (!had_some && !holds_constants(graph)) return;
   const CudaStream stream(graph.device.device_id, host.current_stream(graph.device));
   cuda_driver().wait_for_stream(stream.handle());
 }
 
-void warn_of_unfused_graphs(const Graph& graph, const Framework& framework, bool is_stored) {
+void warn_of_unfused_graphs(const Graph& graph, const Target& target, const Framework& framework,
+                            bool is_stored) {
   if (static std::atomic_flag said; said.test_and_set()) return;
-  framework.warn(concat(
-      graph.name,
-      is_stored ? ": it holds no code for this processor and release, and there" : ": there",
-      graph.device.device_type == kDLCPU
-          ? " is no C++ compiler, so graphs will run unfused. Install one, or set CXX to its path."
-          : " is no NVRTC, so graphs will run unfused. Put libnvrtc on the library path."));
+  framework.warn(concat(graph.name,
+                        is_stored ? ": it holds no code for this processor and release, and" : ":",
+                        " there is no ", target.compiler(), ", so graphs will run unfused. ",
+                        target.how_to_install()));
 }
 
 }  // namespace
@@ -46,19 +52,18 @@ std::shared_ptr<const PreparedGraph> prepare(Graph graph, const Framework& frame
   if (graph.device.device_type != kDLCPU) {
     copy_constants_to_gpu(graph, on_gpu.emplace(framework.host(), graph.device));
   }
+  const bool has_constants = holds_constants(graph);
   graph = simplify(std::move(graph), framework, watch);
-  Graph fused = fuse_kernels(graph, watch);
-  std::optional<KernelSet> kernels;
-  if (on_gpu) {
-    kernels = KernelSet::for_gpu(fused, bundle);
-    wait_for_constants(graph, framework.host());
-  } else {
-    if (bundle != nullptr) kernels = KernelSet::read(fused, *bundle, framework.kit_include());
-    if (!kernels) kernels = KernelSet::build(fused, framework.kit_include());
+  if (on_gpu) wait_for_constants(graph, has_constants, framework.host());
+  const std::unique_ptr<const Target> target =
+      on_gpu ? cuda_target(compute_capability(graph.device.device_id))
+             : cpu_target(framework.kit_include());
+  Graph fused = fuse_kernels(graph, target->policy(), watch);
+  if (std::shared_ptr<const KernelSet> kernels = target->build(fused, bundle)) {
+    return std::make_shared<const PreparedGraph>(std::move(fused), std::move(kernels));
   }
-  if (!kernels) warn_of_unfused_graphs(graph, framework, bundle != nullptr);
-  return std::make_shared<const PreparedGraph>(std::move(kernels ? fused : graph),
-                                               std::move(kernels).value_or(KernelSet()));
+  warn_of_unfused_graphs(graph, *target, framework, bundle != nullptr);
+  return std::make_shared<const PreparedGraph>(leave_unfused(std::move(graph), {}), nullptr);
 }
 
 }  // namespace opbridge

@@ -4,14 +4,15 @@
 #include <memory>
 
 #include "graph/bundle/bundle.h"
-#include "graph/codegen/kernel_set.h"
+#include "graph/codegen/target.h"
 #include "graph/passes/pipeline.h"
 
 namespace opbridge {
 
 struct PreparedGraph {
   Graph graph;
-  KernelSet kernels;
+  /// Null if the graph was left unfused.
+  std::shared_ptr<const KernelSet> kernels;
 };
 
 /// Takes the code from `bundle` if that has any which fits, or else builds it. With no compiler it

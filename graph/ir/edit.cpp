@@ -49,6 +49,10 @@ bool covers_base(const Graph& graph, const Value& view) {
          product(view.shape) == product(base.shape);
 }
 
+bool is_whole(const Graph& graph, const Value& view) {
+  return (view.offset == 0 && are_alike(view, graph.values[view.base])) || covers_base(graph, view);
+}
+
 Sizes strides_in_order(const Sizes& shape, const std::vector<std::int64_t>& order) {
   Sizes strides(shape.size());
   Size stride = 1;
@@ -89,6 +93,7 @@ std::optional<Sizes> restride(const Value& view, const Value& base, const Sizes&
 
 ValueId add_view(Graph& graph, Value view) {
   view.constant.reset();
+  view.home.reset();
   graph.values.push_back(std::move(view));
   return static_cast<ValueId>(graph.values.size() - 1);
 }
@@ -129,6 +134,34 @@ Node make_call(const Graph& graph, std::string name, std::string op,
   node.work = std::move(call);
   match_call(graph, node);
   return node;
+}
+
+Node make_copy(const Graph& graph, std::string name, ValueId from, ValueId to) {
+  return make_call(graph, std::move(name), "aten::clone", {{"self", from}}, {}, to);
+}
+
+ValueId add_dense_like(Graph& graph, ValueId id) {
+  const Value value = graph.values[id];
+  return graph.add(value.dtype, value.shape,
+                   dense_order(value) ? value.strides : contiguous_strides(value.shape));
+}
+
+Node make_assignment(const Graph& graph, std::string name, ValueId from, ValueId target,
+                     ValueId whole, ValueId result) {
+  Node node{std::move(name), {target, from, whole}, {result}};
+  node.work =
+      Call{"aten::copy_", {{"self", {Attribute::Tensor{0, 2}}}, {"src", {Attribute::Tensor{1}}}}};
+  node.updates = {{.target = 0, .whole = 2}};
+  match_call(graph, node);
+  return node;
+}
+
+Value changed_part(const Graph& graph, const Node& node, const Update& update) {
+  const Value& target = graph.values[node.operands[update.target]];
+  const Value& whole = graph.values[node.operands[update.whole]];
+  const Value& result = graph.values[node.results[update.result]];
+  if (node.operands[update.target] == node.operands[update.whole]) return result;
+  return {target.dtype, target.shape, target.strides, result.base, target.offset - whole.offset};
 }
 
 Node make_dense(Graph& graph, std::string name, ValueId data, ValueId weight, ValueId bias,

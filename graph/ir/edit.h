@@ -23,6 +23,9 @@ inline constexpr std::string_view kLayoutTransform = "layout_transform";
 /// Whether `view` has each element of its base exactly once.
 [[nodiscard]] bool covers_base(const Graph& graph, const Value& view);
 
+/// The same, or else whether it is alike to a base that has gaps.
+[[nodiscard]] bool is_whole(const Graph& graph, const Value& view);
+
 /// `order` lists the axes from outermost to innermost.
 [[nodiscard]] Sizes strides_in_order(const Sizes& shape, const std::vector<std::int64_t>& order);
 
@@ -58,6 +61,19 @@ struct NewFloats {
 [[nodiscard]] Node make_call(const Graph& graph, std::string name, std::string op,
                              const std::vector<std::pair<std::string, ValueId>>& tensors,
                              std::vector<std::pair<std::string, Attribute>> others, ValueId result);
+
+/// Copies `from` into `to`, which owns its memory.
+[[nodiscard]] Node make_copy(const Graph& graph, std::string name, ValueId from, ValueId to);
+
+/// A new value of the same dtype and shape. It has the same strides too, if those are dense.
+[[nodiscard]] ValueId add_dense_like(Graph& graph, ValueId id);
+
+/// Copies `from` into `target`, which is a part of `whole`. `result` is the whole after that.
+[[nodiscard]] Node make_assignment(const Graph& graph, std::string name, ValueId from,
+                                   ValueId target, ValueId whole, ValueId result);
+
+/// The elements that an update may change, as a view of its result.
+[[nodiscard]] Value changed_part(const Graph& graph, const Node& node, const Update& update);
 
 /// result = data * weight^T + bias
 [[nodiscard]] Node make_dense(Graph& graph, std::string name, ValueId data, ValueId weight,

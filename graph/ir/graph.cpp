@@ -16,6 +16,14 @@ std::optional<double> Attribute::number() const {
   return std::nullopt;
 }
 
+bool Match::is_binary(Primitive primitive) const {
+  const std::span<const Expr> inputs = row->formula.inputs();
+  return is_pointwise() && row->formula.primitive() == primitive && inputs.size() == 2 &&
+         inputs[0].is_operand(0) && inputs[1].is_operand(1);
+}
+
+bool Match::is_copy() const { return is_pointwise() && row->formula.is_operand(0); }
+
 const Attribute* Call::find(std::string_view name) const {
   for (const auto& [key, attribute] : arguments) {
     if (key == name) return &attribute;

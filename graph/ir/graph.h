@@ -1,10 +1,12 @@
-// A traced graph: typed values, and the nodes that compute them. No node writes what another made.
+// A traced graph: typed values, and the nodes that compute them. A value never changes. A write
+// makes a new value, which the last pass puts into the old one's memory if nothing needs that.
 #pragma once
 
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -37,6 +39,21 @@ struct Value {
   Size offset;
   /// Set on the base only.
   std::optional<Constant> constant;
+  /// Set on a base by place_writes: the argument or earlier result whose memory it takes over.
+  std::optional<ValueId> home;
+};
+
+/// Says that a node's result is a copy of an operand, with a part of it changed.
+///
+///     cache[:, 3] = x     `whole` is `cache`, and `target` is `cache[:, 3]`
+///
+/// Either the target is the whole, or the result has the strides of the whole.
+struct Update {
+  /// Positions in the node's operands. A fused node has only the whole.
+  std::size_t target = 0;
+  std::size_t whole = 0;
+  /// A position in its results.
+  std::size_t result = 0;
 };
 
 struct Node {
@@ -45,6 +62,9 @@ struct Node {
   /// Never views.
   std::vector<ValueId> results;
   std::variant<Call, Fused, Offloaded> work;
+  /// For each traced call that it stands for, the path of the module that made it, if any did.
+  std::vector<std::string> modules;
+  std::vector<Update> updates;
 
   /// Null unless it is a call that has a match.
   [[nodiscard]] const Match* match() const {
@@ -85,7 +105,12 @@ struct Graph {
   std::size_t input_count = 0;
   /// In the order of execution.
   std::vector<Node> nodes;
+  /// The results, and then a new value for each of `writes`.
   std::vector<ValueId> outputs;
+  /// The positions of the arguments that a run changes.
+  std::vector<std::size_t> writes;
+  /// False if the caller bumps the version counters of those.
+  bool bumps_versions = true;
   std::vector<Check> checks;
   /// As JSON: graphs with the same arguments and constants, for shapes that this one refuses.
   std::vector<std::string> alternatives;
@@ -94,6 +119,13 @@ struct Graph {
   ValueId add(DType dtype, Sizes shape, Sizes strides);
 
   [[nodiscard]] const Value& base_of(ValueId id) const { return values[values[id].base]; }
+  /// The value that a storage is made for, and that this one's elements lie in.
+  [[nodiscard]] ValueId home_of(ValueId id) const {
+    return base_of(id).home.value_or(values[id].base);
+  }
+  [[nodiscard]] std::span<const ValueId> results() const {
+    return std::span(outputs).first(outputs.size() - writes.size());
+  }
 };
 
 /// The axes from outermost to innermost, if the value has no gaps and no overlap in any run.

@@ -1,6 +1,7 @@
 // Work that a backend has taken over.
 #pragma once
 
+#include <cstddef>
 #include <memory>
 #include <string>
 #include <vector>
@@ -19,6 +20,8 @@ struct Offloaded {
   std::shared_ptr<const BackendStep> step;
   const Backend* backend = nullptr;
   bool returns_results = false;
+  /// The size of the constants that the step holds.
+  std::size_t constant_bytes = 0;
   /// Which operands it takes, and whether it gives its results, compact with axis 1 innermost.
   std::vector<bool> takes_channels_last;
   bool gives_channels_last = false;

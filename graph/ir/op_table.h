@@ -1,13 +1,20 @@
-// The ops that opbridge generates code for. Import, type inference, fusion and code generation read
-// this table and no other list, and the conformance test walks it.
+// The ops that opbridge generates code for. Import, type inference, the passes and both targets
+// read this table and no other list, and the conformance test walks it.
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string_view>
 #include <vector>
 
+#include "graph/ir/expr.h"
+
 namespace opbridge {
+
+struct Attribute;
+struct Rewrite;
+class TracedCall;
 
 /// How an op finds the dtype that it computes in, and that of its result.
 enum class Typing : std::uint8_t {
@@ -18,45 +25,64 @@ enum class Typing : std::uint8_t {
   kResult,    ///< Its arguments set the result's type, and the operands are converted to that.
 };
 
-/// What happens to the operands before the formula sees them.
-enum class Gathering : std::uint8_t {
-  kNone,
-  /// The first operand is reduced over `dim`. The formula also sees `count`, how many were in each.
-  kSum,
-  kProduct,
-  kMax,
-  kMin,
-  /// The first two operands are matrices, and the formula sees their `product`.
-  kMatmul,
-};
+enum class Reduction : std::uint8_t { kSum, kProduct, kMax, kMin };
 
 /// Bits, for the kinds of dtype that an op can compute in.
-enum DTypeKinds : std::uint8_t { kBools = 1, kIntegers = 2, kFloats = 4, kAnyKind = 7 };
+enum DTypeKinds : std::uint8_t {
+  kBools = 1,
+  kIntegers = 2,
+  kHalfFloats = 4,
+  kWideFloats = 8,
+  kFloats = kHalfFloats | kWideFloats,
+  kAnyKind = kBools | kIntegers | kFloats,
+};
 
-/// Lists are separated by spaces.
+/// One row of the table.
 struct OpDef {
-  /// The ATen overloads that it serves.
+  struct Operand {
+    /// When a number is rounded, on its way into an op on 16-bit floats.
+    enum class Rounding : std::uint8_t { kOnCpu, kNever, kAlways };
+
+    Operand(const char* schema_name) : name(schema_name) {}
+
+    std::string_view name;
+    /// Whether it takes part in type promotion.
+    bool promotes = true;
+    /// With kNever, the CPU does not round a tensor with no axes either.
+    Rounding rounding = Rounding::kOnCpu;
+    /// Whether it is an integer for which 0 is an error.
+    bool is_divisor = false;
+  };
+
+  /// An argument that must have a certain value.
+  struct Condition {
+    std::string_view name;
+    std::function<bool(const Attribute&)> holds;
+  };
+
+  enum class Shape : std::uint8_t {
+    kPointwise,
+    /// The operand is reduced over `dim`. The formula gets that, and how many were in each.
+    kReduction,
+    /// The first two operands are matrices. The formula gets their product in place of both.
+    kMatmul,
+    /// `rewrite` says where each element comes from, and there are no operands and no formula.
+    kMovement,
+  };
+
+  /// The ATen overloads that it serves, with spaces between them.
   std::string_view aten;
-  /// By their names in the schema. One that starts with `?` is a condition, which is 0 or 1.
-  /// Neither that nor one that starts with `#` takes part in promotion.
-  std::string_view operands;
-  /// Valid on CPU vectors and on CUDA scalars. `K(c)` is a constant. The 16-bit floats are computed
-  /// as float32 and narrow integers as int32, and the result is then rounded or wrapped.
-  std::string_view formula;
+  std::vector<Operand> operands;
+  /// The 16-bit floats are computed as float32 and narrow integers as int32, and the result is then
+  /// rounded or wrapped.
+  Expr formula = 0;
   Typing typing = Typing::kPromote;
   int kinds = kAnyKind;
-  /// Arguments that must have given values, as `name=value`. The first row that fits is taken.
-  std::string_view when;
-  Gathering gathering = Gathering::kNone;
-  /// About how many simple vector instructions it takes.
-  int cost = 1;
-  /// The operand that PyTorch's CPU kernel for 16-bit floats reads as a float32, if it is a number
-  /// or has no axes. It rounds all others to 16 bits first.
-  std::string_view unrounded;
-
-  [[nodiscard]] bool reduces() const {
-    return gathering != Gathering::kNone && gathering != Gathering::kMatmul;
-  }
+  /// The first row that fits is taken.
+  std::vector<Condition> when;
+  Shape shape = Shape::kPointwise;
+  Reduction reduction = Reduction::kSum;
+  Rewrite (*rewrite)(TracedCall& call) = nullptr;
 };
 
 [[nodiscard]] std::span<const OpDef> op_table();
@@ -64,10 +90,7 @@ struct OpDef {
 /// The rows for an op such as `aten::add.Tensor`.
 [[nodiscard]] std::span<const OpDef* const> rows_for(std::string_view op);
 
-/// The items of one of a row's lists.
+/// The items of a list with spaces between them.
 [[nodiscard]] std::vector<std::string_view> words(std::string_view list);
-
-/// The names that the row's formula sees, in order.
-[[nodiscard]] std::vector<std::string_view> formula_parameters(const OpDef& row);
 
 }  // namespace opbridge

@@ -30,7 +30,7 @@ struct AttributePrinter {
   }
 
   void operator()(const Attribute::Tensor& tensor) const {
-    out << (tensor.written ? "written $" : "$") << tensor.position;
+    out << (tensor.whole ? "written $" : "$") << tensor.position;
   }
 };
 
@@ -51,6 +51,7 @@ std::string summary(const Node& node) {
   if (const auto* offloaded = std::get_if<Offloaded>(&node.work))
     return "offloaded " + offloaded->name;
   const Call& call = std::get<Call>(node.work);
+  if (call.fills_results) return "kernel " + call.op;
   return concat("call ", call.op, ": ", call.match ? "it was not fused" : call.reason);
 }
 
@@ -76,6 +77,7 @@ std::ostream& operator<<(std::ostream& out, const Graph& graph) {
       const Value& value = graph.values[id];
       out << "    %" << id << ": " << value << (graph.base_of(id).constant ? ", constant" : "");
       if (value.base != id) out << ", view of %" << value.base << " at " << value.offset;
+      if (value.home) out << ", in place of %" << *value.home;
       out << "\n";
     }
   };
@@ -91,6 +93,7 @@ std::ostream& operator<<(std::ostream& out, const Graph& graph) {
     }
     if (const auto* offloaded = std::get_if<Offloaded>(&node.work))
       out << "    " << offloaded->json << "\n";
+    if (const auto* fused = std::get_if<Fused>(&node.work)) out << *fused;
     show(node.operands);
     show(node.results);
   }

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "graph/ir/match.h"
+#include "graph/ir/rewrite.h"
 #include "kernels/base/error.h"
 #include "kernels/base/text.h"
 
@@ -13,7 +14,7 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr int kVersion = 2;
+constexpr int kVersion = 3;
 constexpr int kMostDepth = 200;
 
 DType read_dtype(const Json& json) {
@@ -70,8 +71,24 @@ Attribute read_attribute(const Json& json, std::size_t operand_count) {
   if (kind == "float") return {read_real(value)};
   if (kind == "complex") return {std::complex(read_real(value.at(0)), read_real(value.at(1)))};
   if (kind != "tensor" && kind != "written") return {Attribute::Named{kind, value}};
-  if (value.get<std::size_t>() >= operand_count) refuse("an argument names no operand.");
-  return {Attribute::Tensor{value, kind == "written"}};
+  const std::size_t position = value.is_array() ? value.at(0) : value;
+  const std::size_t whole = value.is_array() ? value.at(1) : value;
+  if (std::max(position, whole) >= operand_count) refuse("an argument names no operand.");
+  return {Attribute::Tensor{position, kind == "written" ? std::optional(whole) : std::nullopt}};
+}
+
+/// Text in strings is skipped. nlohmann's own way to see the depth takes quadratic time.
+void check_depth(std::string_view json) {
+  int depth = 0;
+  bool in_string = false;
+  for (std::size_t at = 0; at < json.size(); ++at) {
+    const char letter = json[at];
+    at += letter == '\\' ? 1 : 0;
+    in_string ^= letter == '"';
+    if (in_string) continue;
+    depth += letter == '[' || letter == '{' ? 1 : letter == ']' || letter == '}' ? -1 : 0;
+    if (depth > kMostDepth) refuse("it nests more than ", kMostDepth, " deep.");
+  }
 }
 
 class Reader {
@@ -80,7 +97,7 @@ class Reader {
       : constants_(constants), constant_bytes_(constant_bytes) {}
 
   Graph read(const Json& json) {
-    if (json.at("version") != 1 && json["version"] != kVersion) {
+    if (json.at("version") != 1 && json["version"] != 2 && json["version"] != kVersion) {
       refuse("it has version ", json["version"].dump(), ", and this opbridge reads up to version ",
              kVersion, ". Upgrade opbridge.");
     }
@@ -100,6 +117,7 @@ class Reader {
     graph_.input_count = json["inputs"].size();
     for (const Json& node : json.at("nodes")) add_node(node);
     for (const Json& output : json.at("outputs")) graph_.outputs.push_back(use(output));
+    add_writes(json);
     for (const Json& check : json.at("checks")) {
       graph_.checks.push_back({read_size(check.at(0)), check.at(1)});
     }
@@ -110,6 +128,20 @@ class Reader {
   }
 
  private:
+  void add_writes(const Json& json) {
+    // Before version 3, Python made the writes, and only its convention listed them.
+    const bool is_old = json["version"] != kVersion && !graph_.convention.empty();
+    if (is_old) check_depth(graph_.convention);
+    graph_.writes = is_old ? Json::parse(graph_.convention).value("writes", graph_.writes)
+                           : json.value("writes", graph_.writes);
+    graph_.bumps_versions = json.value("bumps_versions", true);
+    const std::set<std::size_t> distinct(graph_.writes.begin(), graph_.writes.end());
+    if (distinct.size() != graph_.writes.size() || distinct.size() > graph_.outputs.size() ||
+        distinct.lower_bound(graph_.arguments.size()) != distinct.end()) {
+      refuse("its writes do not fit its arguments and outputs.");
+    }
+  }
+
   void add_value(const Json& json) {
     const ValueId id = graph_.add(read_dtype(json.at("dtype")), read_sizes(json.at("shape")),
                                   read_sizes(json.at("strides")));
@@ -140,7 +172,7 @@ class Reader {
   }
 
   void add_node(const Json& json) {
-    Node node{.name = json.at("name")};
+    Node node{.name = json.at("name"), .modules = {json.value("module", "")}};
     for (const Json& operand : json.at("operands")) node.operands.push_back(use(operand));
     Call call{.op = json.at("op"), .pure = json.at("pure"), .default_float = graph_.default_float};
     for (const auto& [name, argument] : json.at("arguments").items()) {
@@ -152,6 +184,13 @@ class Reader {
     }
     node.work = std::move(call);
     match_call(graph_, node);
+    if (node.match() != nullptr && node.match()->rewrite) {
+      for (const Size& need : node.match()->rewrite->needs) {
+        graph_.checks.push_back(
+            {greatest(need + 1, 0),
+             concat("sizes at which ", in_quotes(node.name), " fits its operands")});
+      }
+    }
     graph_.nodes.push_back(std::move(node));
   }
 
@@ -160,20 +199,6 @@ class Reader {
   Graph graph_;
   std::vector<bool> defined_;
 };
-
-/// Text in strings is skipped. nlohmann's own way to see the depth takes quadratic time.
-void check_depth(std::string_view json) {
-  int depth = 0;
-  bool in_string = false;
-  for (std::size_t at = 0; at < json.size(); ++at) {
-    const char letter = json[at];
-    at += letter == '\\' ? 1 : 0;
-    in_string ^= letter == '"';
-    if (in_string) continue;
-    depth += letter == '[' || letter == '{' ? 1 : letter == ']' || letter == '}' ? -1 : 0;
-    if (depth > kMostDepth) refuse("it nests more than ", kMostDepth, " deep.");
-  }
-}
 
 }  // namespace
 

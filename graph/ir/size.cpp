@@ -9,16 +9,6 @@
 
 namespace opbridge {
 
-/// An input's extent, or an operation that a polynomial cannot express.
-struct Size::Atom {
-  Op op;
-  /// For an extent: the input and the axis.
-  Size left;
-  Size right;
-  /// Identifies it, and orders it among others.
-  std::string text;
-};
-
 namespace {
 
 using Op = Size::Op;
@@ -126,6 +116,63 @@ Size Size::without_multiples_of(const Size& step) const {
   return rest;
 }
 
+Size Size::quotient_by(const Size& step) const {
+  const auto degree = [](const Term& term) { return term.factors.size(); };
+  const Term lead =
+      step.constant() ? Term{step.constant_, {}} : std::ranges::max(step.terms_, {}, degree);
+  if (lead.coefficient <= 0) return 0;
+  Size quotient = step.constant() ? compute(Op::kFloorDivide, constant_, lead.coefficient) : 0;
+  for (const Term& term : terms_) {
+    if (term.coefficient % lead.coefficient != 0 ||
+        !std::ranges::includes(term.factors, lead.factors, {}, kText, kText)) {
+      continue;
+    }
+    Term part{term.coefficient / lead.coefficient, {}};
+    std::ranges::set_difference(term.factors, lead.factors, std::back_inserter(part.factors), {},
+                                kText, kText);
+    if (part.factors.empty()) {
+      quotient.constant_ = part.coefficient;
+    } else {
+      quotient.add(std::move(part));
+    }
+  }
+  return quotient;
+}
+
+bool Size::is_nonnegative(std::span<const Size> positive) const {
+  if (constant()) return constant_ >= 0;
+  const auto is_natural = [](const Factor& atom) {
+    const bool left = atom->left.is_nonnegative();
+    const bool right = atom->right.is_nonnegative();
+    return atom->op == Op::kMax ? left || right : left && right;
+  };
+  const auto has_natural_terms = [&](const Size& size) {
+    return size.constant_ >= 0 && std::ranges::all_of(size.terms_, [&](const Term& term) {
+             return term.coefficient > 0 && std::ranges::all_of(term.factors, is_natural);
+           });
+  };
+  return has_natural_terms(*this) || std::ranges::any_of(positive, [&](const Size& known) {
+           return !known.constant() && has_natural_terms(*this - (known - 1));
+         });
+}
+
+bool Size::has_min_or_max() const {
+  return std::ranges::any_of(terms_, [](const Term& term) {
+    return std::ranges::any_of(term.factors, [](const Factor& atom) {
+      return atom->op == Op::kMin || atom->op == Op::kMax || atom->left.has_min_or_max();
+    });
+  });
+}
+
+std::size_t Size::hash() const {
+  auto sum = static_cast<std::size_t>(constant_);
+  for (const Term& term : terms_) {
+    sum = sum * 31 + static_cast<std::size_t>(term.coefficient);
+    for (const Factor& atom : term.factors) sum = sum * 31 + std::hash<std::string>()(atom->text);
+  }
+  return sum;
+}
+
 bool operator==(const Size& a, const Size& b) {
   return a.constant_ == b.constant_ &&
          std::ranges::equal(a.terms_, b.terms_, [](const Size::Term& x, const Size::Term& y) {
@@ -148,19 +195,15 @@ std::ostream& operator<<(std::ostream& out, const Size& size) {
 }
 
 std::int64_t Size::evaluate(const Extents& extents) const {
-  std::int64_t sum = constant_;
-  for (const Term& term : terms_) {
-    std::int64_t value = term.coefficient;
-    for (const Factor& atom : term.factors) {
-      const std::int64_t left = atom->left.evaluate(extents);
-      const std::int64_t right = atom->right.evaluate(extents);
-      value = compute(
-          Op::kMultiply, value,
-          atom->op == Op::kExtent ? extents.at(left).at(right) : compute(atom->op, left, right));
+  struct Arithmetic {
+    const Extents& extents;
+
+    [[nodiscard]] std::int64_t extent(std::int64_t input, std::int64_t axis) const {
+      return extents.at(input).at(axis);
     }
-    sum = compute(Op::kAdd, sum, value);
-  }
-  return sum;
+    static std::int64_t apply(Op op, std::int64_t a, std::int64_t b) { return compute(op, a, b); }
+  };
+  return fold<std::int64_t>(Arithmetic{extents});
 }
 
 double Size::typical() const {
@@ -180,30 +223,6 @@ double Size::typical() const {
     sum += value;
   }
   return sum;
-}
-
-void Size::append_to(std::vector<SizeExpression::Term>& out) const {
-  out.push_back({Op::kConstant, constant_});
-  for (const Term& term : terms_) {
-    out.push_back({Op::kConstant, term.coefficient});
-    for (const Factor& atom : term.factors) {
-      if (atom->op == Op::kExtent) {
-        out.push_back({Op::kExtent, atom->left.constant_, atom->right.constant_});
-      } else {
-        atom->left.append_to(out);
-        atom->right.append_to(out);
-        out.push_back({atom->op});
-      }
-      out.push_back({Op::kMultiply});
-    }
-    out.push_back({Op::kAdd});
-  }
-}
-
-SizeExpression Size::expression() const {
-  SizeExpression result;
-  append_to(result.terms);
-  return result;
 }
 
 Size product(std::span<const Size> sizes) {

@@ -2,9 +2,7 @@
 
 #include <algorithm>
 
-#include "graph/offload/match/activations.h"
 #include "graph/offload/native/native_backend.h"
-#include "kernels/base/error.h"
 
 namespace opbridge {
 namespace {
@@ -16,17 +14,6 @@ std::vector<Backend>& registry() {
 }
 
 }  // namespace
-
-std::vector<std::string> with_epilogues(const std::string& root) {
-  std::vector<std::string> names;
-  for (const char* sums : {"", "_bias", "_add", "_bias_add"}) {
-    names.push_back(root + sums);
-    for (const std::string_view activation : activation_names()) {
-      names.push_back(concat(root, sums, "_", activation));
-    }
-  }
-  return names;
-}
 
 bool register_backend(Backend backend) {
   std::vector<Backend>& all = registry();

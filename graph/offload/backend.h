@@ -19,8 +19,9 @@ struct Pattern {
     kChannelsLast,
   };
 
-  /// The composites that it serves.
-  std::vector<std::string> names;
+  /// Whether a step applies the bias, the residual and the activation that a composite has.
+  enum class Epilogue : std::uint8_t { kNone, kAny };
+
   Layout layout = Layout::kAsGiven;
   bool (*accepts)(const Composite& composite) = nullptr;
   /// Called once, when the graph is loaded. The step must copy or share the constants that it
@@ -29,10 +30,17 @@ struct Pattern {
                                              const Host& host) = nullptr;
 };
 
-/// For a step class that has a static `accepts`, and a constructor that does the loading.
-template <class Step>
-[[nodiscard]] Pattern pattern_of(std::vector<std::string> names, Pattern::Layout layout) {
-  return {std::move(names), layout, &Step::accepts,
+/// For a step class that has a static `accepts`, and a constructor that does the loading. It is
+/// offered only composites with this root.
+template <class Root, class Step>
+[[nodiscard]] Pattern pattern_of(Pattern::Layout layout, Pattern::Epilogue epilogue) {
+  constexpr auto kAny = [](const Composite& composite) {
+    return composite.is<Root>() && Step::accepts(composite);
+  };
+  constexpr auto kBare = [](const Composite& composite) {
+    return composite.is<Root>() && !composite.has_epilogue() && Step::accepts(composite);
+  };
+  return {layout, epilogue == Pattern::Epilogue::kAny ? +kAny : +kBare,
           [](const Composite& composite, const Host& host) -> std::shared_ptr<const BackendStep> {
             return std::make_shared<const Step>(composite, host);
           }};
@@ -51,9 +59,6 @@ struct Backend {
                                              const std::shared_ptr<const BackendStep>& second,
                                              const Value& between) = nullptr;
 };
-
-/// `root`, and every composite of it with a bias, a residual add and an activation, each optional.
-[[nodiscard]] std::vector<std::string> with_epilogues(const std::string& root);
 
 /// For the initialiser of a global variable in the backend's own file. Not safe later.
 bool register_backend(Backend backend);

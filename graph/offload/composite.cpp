@@ -1,7 +1,10 @@
 #include "graph/offload/composite.h"
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <iomanip>
+#include <map>
 #include <numeric>
 
 #include "kernels/base/error.h"
@@ -33,14 +36,98 @@ std::string types_json(const std::vector<Value>& values) {
   return concat(R"("shape": [[)", join(shapes), R"(]], "dtype": [[)", join(dtypes), "]]");
 }
 
+using Numbers = std::vector<double>;
+
+/// A root in TVM's terms.
+struct Described {
+  std::string name;
+  std::map<std::string, Numbers> attributes;
+};
+
+struct Describer {
+  static Numbers numbers(const std::vector<std::int64_t>& list) {
+    return {list.begin(), list.end()};
+  }
+
+  Described operator()(const Convolution& root) const {
+    return {concat("conv", root.strides.size(), "d"),
+            {{"strides", numbers(root.strides)},
+             {"padding", numbers(root.padding)},
+             {"dilation", numbers(root.dilation)},
+             {"groups", numbers({root.groups})}}};
+  }
+  Described operator()(const Dense& /*root*/) const { return {"dense"}; }
+  Described operator()(const BatchMatmul& /*root*/) const { return {"batch_matmul"}; }
+  Described operator()(const MaxPool& root) const {
+    return {"max_pool2d",
+            {{"pool_size", numbers(root.size)},
+             {"strides", numbers(root.strides)},
+             {"padding", numbers(root.padding)},
+             {"dilation", numbers(root.dilation)},
+             {"ceil_mode", numbers({root.ceil_mode ? 1 : 0})}}};
+  }
+  Described operator()(const Attention& root) const {
+    Described described{"attention", {{"is_causal", numbers({root.is_causal ? 1 : 0})}}};
+    if (root.scale) described.attributes["scale"] = {*root.scale};
+    return described;
+  }
+  Described operator()(const OtherOp& root) const {
+    Described described{root.call.op};
+    for (const auto& [name, given] : root.call.arguments) {
+      const auto* items = given.as<Attribute::List>();
+      for (const Attribute& item : items != nullptr ? *items : Attribute::List{given}) {
+        if (item.number()) described.attributes[name].push_back(*item.number());
+      }
+    }
+    return described;
+  }
+};
+
+std::string_view name_of(const cpu::Activation& activation) {
+  constexpr std::array kNames{"",          "clip",        "sigmoid", "tanh", "silu",
+                              "hardswish", "hardsigmoid", "gelu",    "gelu"};
+  if (activation.kind == cpu::Activation::Kind::kClamp && activation.low == 0) {
+    if (std::isinf(activation.high)) return "relu";
+    if (activation.high == 6) return "relu6";
+  }
+  return kNames.at(static_cast<std::size_t>(activation.kind));
+}
+
+std::string_view name_of(Role role) {
+  constexpr std::array kNames{"data", "weight", "bias", "residual", "query",
+                              "key",  "value",  "mask", "argument"};
+  return kNames.at(static_cast<std::size_t>(role));
+}
+
+std::map<std::string, Numbers> attributes_of(const Composite& composite) {
+  std::map<std::string, Numbers> attributes = std::visit(Describer(), composite.root).attributes;
+  const cpu::Activation& activation = composite.activation;
+  if (name_of(activation) == "clip") {
+    attributes.insert({{"a_min", {activation.low}}, {"a_max", {activation.high}}});
+  }
+  if (activation.kind == cpu::Activation::Kind::kGeluTanh) attributes["approximate"] = {1};
+  return attributes;
+}
+
 }  // namespace
 
-const Value* Composite::find(std::string_view role) const {
+std::string Composite::name() const {
+  return concat(std::visit(Describer(), root).name, find(Role::kBias) != nullptr ? "_bias" : "",
+                find(Role::kResidual) != nullptr ? "_add" : "",
+                name_of(activation).empty() ? "" : "_", name_of(activation));
+}
+
+bool Composite::has_epilogue() const {
+  return find(Role::kBias) != nullptr || find(Role::kResidual) != nullptr ||
+         activation.kind != cpu::Activation::Kind::kNone;
+}
+
+const Value* Composite::find(Role role) const {
   const auto found = std::ranges::find(operands, role, &Operand::role);
   return found == operands.end() ? nullptr : &found->value;
 }
 
-std::optional<std::size_t> Composite::position(std::string_view role) const {
+std::optional<std::size_t> Composite::position(Role role) const {
   std::size_t at = 0;
   for (const Operand& operand : operands) {
     if (operand.value.constant) continue;
@@ -50,21 +137,20 @@ std::optional<std::size_t> Composite::position(std::string_view role) const {
   return std::nullopt;
 }
 
-std::vector<std::int64_t> Composite::integers(std::string_view attribute) const {
-  const std::vector<double>& numbers = attributes.at(std::string(attribute));
-  return {numbers.begin(), numbers.end()};
+bool Composite::is_all(DType dtype) const {
+  const auto has_it = [&](const Value& value) { return value.dtype == dtype; };
+  return std::ranges::all_of(results, has_it) &&
+         std::ranges::all_of(operands, has_it, &Operand::value);
 }
 
 bool Composite::is_cpu_float32() const {
-  const auto is_float = [](const Value& value) { return value.dtype == DType::kFloat32; };
-  return device.device_type == kDLCPU && std::ranges::all_of(results, is_float) &&
-         std::ranges::all_of(operands, is_float, &Operand::value);
+  return device.device_type == kDLCPU && is_all(DType::kFloat32);
 }
 
-void Composite::add(const Graph& graph, std::string role, Value value) {
+void Composite::add(const Graph& graph, Role role, Value value) {
   value.constant.reset();
-  if (role == "weight" || role == "bias") value = with_constant(graph, std::move(value));
-  operands.push_back({std::move(role), std::move(value)});
+  if (role == Role::kWeight || role == Role::kBias) value = with_constant(graph, std::move(value));
+  operands.push_back({role, std::move(value)});
 }
 
 void copy_floats(const Value& value, float* to) {
@@ -100,11 +186,12 @@ std::string region_json(const Composite& composite, std::string_view backend,
   for (const auto& [role, value] : composite.operands) {
     inputs.push_back(concat("[", nodes.size(), ", 0, 0]"));
     nodes.push_back(concat(R"({"op": ")", value.constant ? "const" : "input", R"(", "name": ")",
-                           symbol, "_", value.constant ? concat("const_", constants++) : role,
+                           symbol, "_",
+                           value.constant ? concat("const_", constants++) : concat(name_of(role)),
                            R"(", "attrs": {)", types_json({value}), "}}"));
   }
   std::string attributes;
-  for (const auto& [name, numbers] : composite.attributes) {
+  for (const auto& [name, numbers] : attributes_of(composite)) {
     std::vector<std::string> texts;
     for (const double number : numbers)
       texts.push_back(concat('"', std::setprecision(17), number, '"'));
@@ -116,7 +203,7 @@ std::string region_json(const Composite& composite, std::string_view backend,
   for (std::size_t at = 0; at < composite.results.size(); ++at) {
     heads.push_back(concat("[", rows.size(), ", ", at, ", 0]"));
   }
-  nodes.push_back(concat(R"({"op": "kernel", "name": ")", backend, ".", composite.name,
+  nodes.push_back(concat(R"({"op": "kernel", "name": ")", backend, ".", composite.name(),
                          R"(", "inputs": [)", join(inputs), R"(], "attrs": {"num_inputs": ")",
                          inputs.size(), R"(", "num_outputs": ")", heads.size(), R"(", )",
                          types_json(composite.results), attributes, "}}"));

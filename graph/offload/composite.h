@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "graph/ir/graph.h"
@@ -13,36 +13,84 @@
 
 namespace opbridge {
 
-/// docs/backends.md lists each root's operands and attributes.
+/// Each list has an item for each spatial axis.
+struct Convolution {
+  std::vector<std::int64_t> strides, padding, dilation;
+  std::int64_t groups = 1;
+};
+
+/// In both, the weight is the transpose of the right factor.
+struct Dense {};
+struct BatchMatmul {};
+
+/// Over two axes.
+struct MaxPool {
+  std::vector<std::int64_t> size, strides, padding, dilation;
+  bool ceil_mode = false;
+};
+
+struct Attention {
+  bool is_causal = false;
+  std::optional<double> scale;
+};
+
+/// Any other pure op that has no formula. Each of the call's operands is a Role::kArgument.
+struct OtherOp {
+  Call call;
+};
+
+enum class Role : std::uint8_t {
+  kData,
+  kWeight,
+  kBias,
+  kResidual,
+  kQuery,
+  kKey,
+  kValue,
+  kMask,
+  kArgument
+};
+
+/// result = activation(root + bias + residual). docs/backends.md lists each root's operands.
 struct Composite {
   struct Operand {
-    /// Such as `data`, `weight`, `bias` or `residual`.
-    std::string role;
+    Role role;
     /// Its `constant` is set, and points at its own first element, if it is a weight or a bias that
     /// is known now. A step gets the other operands in each run, in this order.
     Value value;
   };
 
-  /// The root and its stages, as in `conv2d_bias_relu`.
-  std::string name;
+  std::variant<Convolution, Dense, BatchMatmul, MaxPool, Attention, OtherOp> root;
   DLDevice device = kCpu;
-  std::map<std::string, std::vector<double>, std::less<>> attributes;
   std::vector<Operand> operands;
   std::vector<Value> results;
-  /// The last stage, if it is an activation.
   cpu::Activation activation;
   /// Whether the graph returns `data`, as a forward pass does to save it for the backward one.
   bool data_is_saved = false;
 
+  template <class Root>
+  [[nodiscard]] bool is() const {
+    return std::holds_alternative<Root>(root);
+  }
+  template <class Root>
+  [[nodiscard]] const Root& as() const {
+    return std::get<Root>(root);
+  }
+
+  /// For people, as in `conv2d_bias_relu`.
+  [[nodiscard]] std::string name() const;
+  /// Whether it has a bias, a residual or an activation.
+  [[nodiscard]] bool has_epilogue() const;
   /// Null if there is no such operand.
-  [[nodiscard]] const Value* find(std::string_view role) const;
+  [[nodiscard]] const Value* find(Role role) const;
   /// Among the operands of a run. Empty if it is absent or constant.
-  [[nodiscard]] std::optional<std::size_t> position(std::string_view role) const;
-  [[nodiscard]] std::vector<std::int64_t> integers(std::string_view attribute) const;
+  [[nodiscard]] std::optional<std::size_t> position(Role role) const;
+  /// Whether all its operands and results have this dtype.
+  [[nodiscard]] bool is_all(DType dtype) const;
   [[nodiscard]] bool is_cpu_float32() const;
 
   /// `value` is one of `graph`'s, or a view of one.
-  void add(const Graph& graph, std::string role, Value value);
+  void add(const Graph& graph, Role role, Value value);
 };
 
 /// The elements of a constant float32 value, which has strides of any kind, in row-major order.

@@ -57,7 +57,7 @@ class Folder {
   /// Whether the node is no longer needed.
   bool fold(const Node& node) {
     if (!can_fold(node)) return false;
-    if (is_fill(node)) {
+    if (is_generated(node) && node.match()->is_pointwise()) {
       fills_.emplace(node.results.front(), node);
       return false;
     }
@@ -72,7 +72,7 @@ class Folder {
   [[nodiscard]] bool can_fold(const Node& node) const {
     const auto* call = std::get_if<Call>(&node.work);
     // The kernels behind other ops can be replaced.
-    if (call == nullptr || !call->pure || !call->op.starts_with("aten::")) return false;
+    if (call == nullptr || !call->pure || !call->is_aten()) return false;
     std::size_t allowed = kMostGrowth;
     for (const ValueId id : node.operands) {
       const Value& value = graph_.values[id];

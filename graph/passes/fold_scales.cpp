@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "graph/ir/edit.h"
+#include "graph/ir/match.h"
 #include "graph/offload/match/activations.h"
 #include "graph/offload/match/roots.h"
 
@@ -33,7 +34,7 @@ class ScaleFolder {
 
   void run() {
     for (Node& node : graph_.nodes) {
-      if (node.match() != nullptr && node.match()->row->gathering != Gathering::kMatmul) continue;
+      if (node.match() != nullptr && !is_factor(*node.match(), 0)) continue;
       const std::optional<Composite> layer = find_root(graph_, uses_, node);
       if (layer && has_own_weights(*layer, uses_)) fold(node, *layer);
     }
@@ -43,8 +44,8 @@ class ScaleFolder {
 
  private:
   void fold(Node& node, const Composite& layer) {
-    std::vector<Channel> channels(*layer.find("weight")->shape[0].constant());
-    if (const Value* bias = layer.find("bias")) {
+    std::vector<Channel> channels(*layer.find(Role::kWeight)->shape[0].constant());
+    if (const Value* bias = layer.find(Role::kBias)) {
       std::ranges::transform(floats_of(*bias), channels.begin(),
                              [](float shift) { return Channel{1, shift}; });
     }
@@ -56,7 +57,9 @@ class ScaleFolder {
     }
     if (last == node.results[0]) return;
     rebased_.push_back({last, node.results[0]});
+    std::vector<std::string> modules = node.modules;
     rewrite(node, layer, channels);
+    node.modules = std::move(modules);
   }
 
   /// The other operand of an arithmetic node, for each channel. Empty if it is not such a constant.
@@ -74,12 +77,12 @@ class ScaleFolder {
 
   bool absorb(const Node& node, ValueId base, const Value& result,
               std::vector<Channel>& channels) const {
-    const std::string_view op = aten_name(node);
-    const bool commutes = op == "add" || op == "mul";
-    if (node.match() == nullptr || node.match()->operands.size() != 2 ||
-        (!commutes && op != "sub" && op != "div")) {
+    using enum Primitive;
+    if (node.match() == nullptr) return false;
+    const Primitive op = node.match()->row->formula.primitive();
+    const bool commutes = op == kAdd || op == kMultiply;
+    if (!node.match()->is_binary(op) || (!commutes && op != kSubtract && op != kDivide))
       return false;
-    }
     const Value* first = matched_tensor(graph_, node, 0);
     const std::size_t own = first != nullptr && first->base == base ? 0 : 1;
     const Value& view = *matched_tensor(graph_, node, own);
@@ -92,8 +95,8 @@ class ScaleFolder {
     std::vector<Channel> next;
     for (const auto [scale, shift] : channels) {
       const double number = constants[next.size()];
-      const double factor = op == "mul" ? number : op == "div" ? 1 / number : 1;
-      const double addend = op == "add" ? number : op == "sub" ? -number : 0;
+      const double factor = op == kMultiply ? number : op == kDivide ? 1 / number : 1;
+      const double addend = op == kAdd ? number : op == kSubtract ? -number : 0;
       const Channel& made = next.emplace_back(Channel{scale * factor, shift * factor + addend});
       if (!made.can_fold()) return false;
     }
@@ -102,7 +105,7 @@ class ScaleFolder {
   }
 
   void rewrite(Node& node, const Composite& layer, const std::vector<Channel>& channels) {
-    const Value& given = *layer.find("weight");
+    const Value& given = *layer.find(Role::kWeight);
     const NewFloats weight = add_floats(graph_, host_, given.shape);
     const NewFloats bias = add_floats(graph_, host_, {given.shape[0]});
     copy_floats(given, weight.data);
@@ -114,8 +117,8 @@ class ScaleFolder {
         value = static_cast<float>(value * channels[channel].scale);
       }
     }
-    const ValueId data = add_view(graph_, *layer.find("data"));
-    if (layer.name.starts_with("dense")) {
+    const ValueId data = add_view(graph_, *layer.find(Role::kData));
+    if (layer.is<Dense>()) {
       node = make_dense(graph_, node.name, data, weight.id, bias.id, node.results[0]);
       return;
     }

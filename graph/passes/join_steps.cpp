@@ -24,7 +24,9 @@ bool join_into(const Graph& graph, const Node& node, Node& reader) {
   second->step = std::move(step);
   reader.name = second->name = concat(first->name, "+", second->name);
   second->json = concat(first->json, "\n", second->json);
+  second->constant_bytes += first->constant_bytes;
   reader.operands[0] = node.operands[0];
+  reader.modules.insert(reader.modules.begin(), node.modules.begin(), node.modules.end());
   return true;
 }
 

@@ -1,13 +1,12 @@
 #include "graph/passes/merge_siblings.h"
 
 #include <algorithm>
-#include <map>
+#include <unordered_map>
 
 #include "graph/ir/edit.h"
-#include "graph/ir/print.h"
+#include "graph/ir/views.h"
 #include "graph/offload/match/chain.h"
 #include "graph/offload/match/roots.h"
-#include "kernels/base/error.h"
 
 namespace opbridge {
 namespace {
@@ -23,13 +22,12 @@ class SiblingMerger {
       : graph_(graph), host_(host), uses_(graph), merged_(graph.nodes.size()) {}
 
   void run() {
-    std::map<std::string, std::vector<Sibling>> families;
+    std::unordered_map<ViewKey, std::vector<Sibling>, ViewKey::Hash> families;
     for (std::size_t at = 0; at < graph_.nodes.size(); ++at) {
       if (graph_.nodes[at].match() != nullptr) continue;
       std::vector<Chain> chains = chains_from(graph_, uses_, at);
       if (chains.size() != 1 || !can_merge(chains[0].composite)) continue;
-      const Value& data = *chains[0].composite.find("data");
-      const std::string key = concat(data.base, "+", data.offset, data);
+      const ViewKey key(*chains[0].composite.find(Role::kData));
       families[key].push_back({at, std::move(chains[0].composite)});
     }
     for (auto& [key, family] : families) {
@@ -51,16 +49,14 @@ class SiblingMerger {
 
   bool can_merge(const Composite& layer) {
     const Value& result = layer.results[0];
-    if (!layer.name.starts_with("dense") || !has_own_weights(layer, uses_) ||
-        uses_.is_output(result.base)) {
+    if (!layer.is<Dense>() || !has_own_weights(layer, uses_) || uses_.is_output(result.base)) {
       return false;
     }
     bool can = true;
     for_each_read(result.base, [&](const Node& reader, ValueId id) {
       const std::optional<Composite> root = find_root(graph_, uses_, reader);
       const bool takes_any_strides =
-          reader.match() != nullptr ||
-          (root && (root->name == "attention" || root->name == "batch_matmul"));
+          reader.match() != nullptr || (root && (root->is<Attention>() || root->is<BatchMatmul>()));
       can =
           can && takes_any_strides && restride(graph_.values[id], result, {result.shape[1] + 1, 1});
     });
@@ -68,19 +64,19 @@ class SiblingMerger {
   }
 
   void merge(const std::vector<Sibling>& family) {
-    const Value& data = *family[0].layer.find("data");
+    const Value& data = *family[0].layer.find(Role::kData);
     Size width;
     for (const Sibling& sibling : family) width = width + sibling.layer.results[0].shape[1];
-    const std::int64_t depth = *family[0].layer.find("weight")->shape[1].constant();
+    const std::int64_t depth = *family[0].layer.find(Role::kWeight)->shape[1].constant();
     const NewFloats weight = add_floats(graph_, host_, {width, depth});
     const NewFloats bias = add_floats(graph_, host_, {width});
     const ValueId wide = graph_.add(DType::kFloat32, {data.shape[0], width}, {width, 1});
     std::fill_n(bias.data, *width.constant(), 0.0F);
     std::int64_t column = 0;
     for (const auto& [node, layer] : family) {
-      copy_floats(*layer.find("weight"), weight.data + column * depth);
-      graph_.values[layer.find("weight")->base].constant.reset();
-      if (const Value* given = layer.find("bias")) copy_floats(*given, bias.data + column);
+      copy_floats(*layer.find(Role::kWeight), weight.data + column * depth);
+      graph_.values[layer.find(Role::kWeight)->base].constant.reset();
+      if (const Value* given = layer.find(Role::kBias)) copy_floats(*given, bias.data + column);
       const Value& result = layer.results[0];
       for_each_read(result.base, [&](const Node& /*reader*/, ValueId& id) {
         const Value& view = graph_.values[id];
@@ -90,8 +86,13 @@ class SiblingMerger {
       column += *result.shape[1].constant();
       merged_[node] = node != family[0].node;
     }
-    Node& first = graph_.nodes[family[0].node];
-    first = make_dense(graph_, first.name, add_view(graph_, data), weight.id, bias.id, wide);
+    Node merged = make_dense(graph_, graph_.nodes[family[0].node].name, add_view(graph_, data),
+                             weight.id, bias.id, wide);
+    for (const Sibling& sibling : family) {
+      const std::vector<std::string>& modules = graph_.nodes[sibling.node].modules;
+      merged.modules.insert(merged.modules.end(), modules.begin(), modules.end());
+    }
+    graph_.nodes[family[0].node] = std::move(merged);
   }
 
   Graph& graph_;

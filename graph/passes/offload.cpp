@@ -1,11 +1,11 @@
 #include "graph/passes/offload.h"
 
 #include <algorithm>
-#include <map>
+#include <tuple>
 #include <unordered_map>
 
 #include "graph/ir/edit.h"
-#include "graph/ir/print.h"
+#include "graph/ir/views.h"
 #include "graph/offload/backend.h"
 #include "graph/offload/match/chain.h"
 #include "kernels/base/error.h"
@@ -14,13 +14,28 @@ namespace opbridge {
 namespace {
 
 /// Equal for composites that one loaded step can serve, so a layer that repeats is packed once.
-std::string identity_of(const Composite& composite, const Backend& backend) {
-  std::string key = region_json(composite, backend.name, "");
-  for (const auto& [role, value] : composite.operands) {
-    key += value.constant ? concat(";", value.base, "+", value.offset, value) : concat(";", value);
+struct StepKey {
+  StepKey(const Composite& composite, const Backend& backend)
+      : region(region_json(composite, backend.name, "")) {
+    for (const auto& [role, value] : composite.operands) {
+      ViewKey& key = operands.emplace_back(value);
+      if (!value.constant) std::tie(key.base, key.offset) = std::pair(ValueId{}, Size());
+    }
   }
-  return key;
-}
+
+  struct Hash {
+    std::size_t operator()(const StepKey& key) const {
+      std::size_t sum = std::hash<std::string>()(key.region);
+      for (const ViewKey& operand : key.operands) sum = sum * 31 + ViewKey::Hash()(operand);
+      return sum;
+    }
+  };
+
+  bool operator==(const StepKey&) const = default;
+
+  std::string region;
+  std::vector<ViewKey> operands;
+};
 
 class Offloader {
  public:
@@ -28,9 +43,7 @@ class Offloader {
       : graph_(graph), host_(host), uses_(graph), taken_(graph.nodes.size()) {
     for (const Backend& backend : backends()) {
       if (graph.skipped.contains(backend.name)) continue;
-      for (const Pattern& pattern : backend.patterns) {
-        for (const std::string& name : pattern.names) offers_[name].push_back({&backend, &pattern});
-      }
+      for (const Pattern& pattern : backend.patterns) offers_.push_back({&backend, &pattern});
     }
   }
 
@@ -57,12 +70,8 @@ class Offloader {
     for (std::vector<Chain> chains = chains_from(graph_, uses_, root); !chains.empty();
          chains.pop_back()) {
       const Chain& chain = chains.back();
-      const auto offers = offers_.find(chain.composite.name);
-      if (offers == offers_.end() ||
-          std::ranges::any_of(chain.nodes, [&](std::size_t at) { return taken_[at]; })) {
-        continue;
-      }
-      for (const Offer& candidate : offers->second) {
+      if (std::ranges::any_of(chain.nodes, [&](std::size_t at) { return taken_[at]; })) continue;
+      for (const Offer& candidate : offers_) {
         if (!candidate.pattern->accepts(chain.composite)) continue;
         take(chain, candidate);
         return;
@@ -74,10 +83,10 @@ class Offloader {
   void take(const Chain& chain, const Offer& offer) {
     const Composite& composite = chain.composite;
     const Backend& backend = *offer.backend;
-    std::shared_ptr<const BackendStep>& step = steps_[identity_of(composite, backend)];
+    std::shared_ptr<const BackendStep>& step = steps_[StepKey(composite, backend)];
     if (!step) step = offer.pattern->load(composite, host_);
     Offloaded work{
-        .name = concat(backend.name, ".", composite.name),
+        .name = concat(backend.name, ".", composite.name()),
         .json = region_json(composite, backend.name, concat(backend.name, "_", made_.size())),
         .step = step,
         .backend = &backend,
@@ -86,19 +95,21 @@ class Offloader {
     Node node{work.name};
     for (const auto& [role, value] : composite.operands) {
       if (value.constant) {
+        work.constant_bytes += spanned_bytes(value, {});
         if (++packed_reads_[value.base] == uses_.count(value.base))
           graph_.values[value.base].constant.reset();
         continue;
       }
       node.operands.push_back(add_view(graph_, value));
       work.takes_channels_last.push_back(work.gives_channels_last &&
-                                         (role == "data" || role == "residual"));
+                                         (role == Role::kData || role == Role::kResidual));
     }
     for (const Value& result : composite.results) {
       node.results.push_back(graph_.add(result.dtype, result.shape, result.strides));
       rebased_.push_back({result.base, node.results.back()});
     }
     node.work = std::move(work);
+    node.modules = graph_.nodes[chain.nodes.front()].modules;
     for (const std::size_t at : chain.nodes) taken_[at] = true;
     made_.emplace_back(chain.nodes.back(), std::move(node));
   }
@@ -106,8 +117,8 @@ class Offloader {
   Graph& graph_;
   const Host& host_;
   Uses uses_;
-  std::unordered_map<std::string, std::vector<Offer>> offers_;
-  std::unordered_map<std::string, std::shared_ptr<const BackendStep>> steps_;
+  std::vector<Offer> offers_;
+  std::unordered_map<StepKey, std::shared_ptr<const BackendStep>, StepKey::Hash> steps_;
   /// A constant is released as soon as it is packed for its last reader, to keep the peak low.
   std::unordered_map<ValueId, std::size_t> packed_reads_;
   /// The graph's nodes and bases stay as `uses_` knows them until the end.

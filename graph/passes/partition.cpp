@@ -4,20 +4,19 @@
 #include <optional>
 #include <utility>
 
-#include "graph/ir/match.h"
+#include "graph/ir/uses.h"
 
 namespace opbridge {
 namespace {
 
-/// Beyond this a kernel spills registers, and takes long to compile.
-constexpr std::size_t kMostMembers = 96;
-/// A kernel that needs a reduction of its whole domain, and then reads it again, has one thread.
-constexpr double kMostSerialElements = 1 << 16;
-
 using Axes = std::vector<int>;
+using AxisMask = std::vector<bool>;
 
-/// For each axis that has a stride, the axis of `domain` with its extent and stride. Empty unless
-/// that accounts for all of `in_domain`, so that both visit the same elements.
+/// For each axis of `space` that has a stride, the axis of `domain` with its extent and stride.
+/// Empty unless that accounts for all of `in_domain`, so that both visit the same elements.
+///
+///     space [4, 6] with strides [6, 1];  domain [6, 3, 4] with strides [1, 0, 6]     [2, 0]
+///     space [4, 6] with strides [6, 1];  domain [24] with strides [1]                none
 std::optional<Axes> align(const Sizes& space, const Sizes& in_space, const Sizes& domain,
                           Sizes in_domain) {
   Axes axes(space.size(), -1);
@@ -33,7 +32,7 @@ std::optional<Axes> align(const Sizes& space, const Sizes& in_space, const Sizes
   return in_domain == Sizes(domain.size()) ? std::optional(axes) : std::nullopt;
 }
 
-Sizes selected(const Sizes& extents, const std::vector<bool>& mask) {
+Sizes selected(const Sizes& extents, const AxisMask& mask) {
   Sizes chosen;
   for (std::size_t axis = 0; axis < mask.size(); ++axis) {
     if (mask[axis] && extents[axis] != 1) chosen.push_back(extents[axis]);
@@ -41,31 +40,25 @@ Sizes selected(const Sizes& extents, const std::vector<bool>& mask) {
   return chosen;
 }
 
-bool any(const std::vector<bool>& mask) { return std::ranges::find(mask, true) != mask.end(); }
+bool any(const AxisMask& mask) { return std::ranges::find(mask, true) != mask.end(); }
 
 /// Works from the last node to the first, so that all of a node's readers have their places.
 class Partitioner {
  public:
-  Partitioner(const Graph& graph, bool merge)
+  Partitioner(const Graph& graph, const FusionPolicy& policy, bool merge)
       : graph_(graph),
+        policy_(policy),
         merge_(merge),
-        producer_(graph.values.size()),
-        uses_(graph.values.size()),
+        uses_(graph),
+        reads_(graph.values.size()),
         group_of_(graph.nodes.size()),
         members_(graph.nodes.size()),
-        rows_(graph.nodes.size()),
-        follows_(graph.nodes.size()),
+        lineages_(graph.nodes.size()),
         groups_(graph.nodes.size()) {}
 
   std::vector<Group> run() {
-    for (std::size_t at = 0; at < graph_.nodes.size(); ++at) survey(at);
-    std::vector<bool> is_output(graph_.values.size());
-    for (const ValueId id : graph_.outputs) is_output[graph_.values[id].base] = true;
-    for (std::size_t at = graph_.nodes.size(); at-- != 0;) {
-      const Node& node = graph_.nodes[at];
-      if (is_fill(node) && uses_[node.results[0]].empty() && !is_output[node.results[0]]) continue;
-      place(at);
-    }
+    for (std::size_t at = 0; at < graph_.nodes.size(); ++at) trace_lineage(at);
+    for (std::size_t at = graph_.nodes.size(); at-- != 0;) place(at);
     for (const Graph::Argument& argument : graph_.arguments) merge_readers(argument.value);
 
     std::vector<Group> groups;
@@ -79,39 +72,55 @@ class Partitioner {
   }
 
  private:
-  struct Use {
+  using Kind = Fused::Term::Kind;
+
+  struct Read {
     std::size_t node;
-    ValueId value;
-    /// Its position in the match, if the reader could compute the value in passing.
-    std::optional<std::size_t> operand;
+    /// Set for a plain load: one that is affine and unguarded, and that no index is made of. Only
+    /// there could the reader take the value from a register.
+    const Index* address = nullptr;
+  };
+
+  /// The last reduction that a node is or is computed from.
+  struct Lineage {
+    /// The extents that it reduces. Empty if there is none.
+    Sizes row;
+    /// One past its position.
+    std::size_t end = 0;
   };
 
   /// Its position in `groups_` is the place in the graph where it runs.
   struct Growing {
     Sizes domain;
-    std::vector<bool> reduced;
+    AxisMask reduced;
     std::vector<std::size_t> nodes;
+    std::size_t ops = 0;
     bool has_matmul = false;
-    /// One past the last place whose results it reads, among the nodes that have been placed.
+    /// The first place where it may run, given the nodes that have been placed.
     std::size_t earliest = 0;
   };
 
-  void survey(std::size_t at) {
-    const Node& node = graph_.nodes[at];
-    for (const ValueId id : node.results) producer_[id] = at;
-    const Match* match = node.match();
-    if (match == nullptr || match->row->gathering == Gathering::kMatmul) return;
-    if (match->row->reduces()) {
-      rows_[at] = selected(space_of(graph_, node), match->reduced);
-      follows_[at] = at + 1;
+  [[nodiscard]] const Fused* fused(std::size_t at) const {
+    return std::get_if<Fused>(&graph_.nodes[at].work);
+  }
+
+  void trace_lineage(std::size_t at) {
+    const Fused* own = fused(at);
+    if (own == nullptr || own->has(Kind::kDot) || !yields_elements(at)) return;
+    if (own->has_rows()) {
+      lineages_[at] = {selected(own->domain, own->reduced), at + 1};
       return;
     }
-    for (const ValueId id : node.operands) {
-      const std::optional<std::size_t> from = producer_[graph_.values[id].base];
-      if (!from || follows_[*from] <= follows_[at]) continue;
-      follows_[at] = follows_[*from];
-      rows_[at] = rows_[*from];
+    for (const ValueId id : graph_.nodes[at].operands) {
+      const std::optional<std::size_t> from = uses_.producer(graph_.values[id].base);
+      if (from && lineages_[*from].end > lineages_[at].end) lineages_[at] = lineages_[*from];
     }
+  }
+
+  /// Whether what the node stores at a point is an element of its result. That is not so for an
+  /// update, which leaves most elements out, or for a partial sum, which needs other rows.
+  [[nodiscard]] bool yields_elements(std::size_t at) const {
+    return graph_.nodes[at].updates.empty() && !fused(at)->stores[0].block_stride;
   }
 
   void place(std::size_t at) {
@@ -121,155 +130,215 @@ class Partitioner {
     if (!join_first_reader(at)) start_group(at);
     Growing& group = groups_[group_of_[at]];
     group.nodes.push_back(at);
-    group.has_matmul |= node.match() != nullptr && is_factor(*node.match(), 0);
     for (const ValueId id : node.results) {
-      for (const Use& use : uses_[id]) {
-        if (group_of_[use.node] == group_of_[at]) continue;
-        std::size_t& earliest = groups_[group_of_[use.node]].earliest;
+      for (const Read& read : reads_[id]) {
+        if (group_of_[read.node] == group_of_[at]) continue;
+        std::size_t& earliest = groups_[group_of_[read.node]].earliest;
         earliest = std::max(earliest, group_of_[at] + 1);
       }
     }
-    record_uses(at);
+    if (const Fused* own = fused(at)) {
+      group.ops += own->ops.size();
+      group.has_matmul |= own->has(Kind::kDot);
+      return record_loads(at, *own);
+    }
+    for (const ValueId id : node.operands) reads_[graph_.values[id].base].push_back({at});
   }
 
-  void record_uses(std::size_t at) {
+  void record_loads(std::size_t at, const Fused& own) {
     const Node& node = graph_.nodes[at];
-    const Match* match = node.match();
-    if (match == nullptr) {
-      for (const ValueId id : node.operands) uses_[graph_.values[id].base].push_back({at, id});
-      return;
-    }
-    for (std::size_t operand = 0; operand < match->operands.size(); ++operand) {
-      const auto* tensor = match->operands[operand].as<Attribute::Tensor>();
-      if (tensor == nullptr) continue;
-      const ValueId id = node.operands[tensor->position];
-      const ValueId base = graph_.values[id].base;
-      if (is_factor(*match, operand) || graph_.values[id].dtype != graph_.values[base].dtype) {
-        uses_[base].push_back({at, id});
-      } else if (!producer_[base] || !is_fill(graph_.nodes[*producer_[base]])) {
-        uses_[base].push_back({at, id, operand});
+    const std::vector<bool> behind_indices = own.terms_behind_indices();
+    for (TermId id = 0; id < own.terms.size(); ++id) {
+      const Fused::Term& term = own.terms[id];
+      for (const auto& [tensor, address] : term.accesses) {
+        const ValueId base = graph_.values[node.operands[tensor]].base;
+        const bool is_plain = term.kind == Kind::kLoad && term.inputs.empty() &&
+                              address.terms.empty() && !behind_indices[id] &&
+                              base == node.operands[tensor];
+        reads_[base].push_back({at, is_plain ? &address : nullptr});
       }
+    }
+    for (const Update& update : node.updates) {
+      reads_[graph_.values[node.operands[update.whole]].base].push_back({at});
     }
   }
 
   void start_group(std::size_t at) {
     group_of_[at] = at;
-    const Node& node = graph_.nodes[at];
-    if (node.match() == nullptr) return;
-    const Sizes& space = space_of(graph_, node);
+    const Fused* own = fused(at);
+    if (own == nullptr) return;
     Growing& group = groups_[at];
-    members_[at].axes.assign(space.size(), -1);
-    for (std::size_t axis = 0; axis < space.size(); ++axis) {
-      if (space[axis] == 1) continue;
+    // Any earlier, it might run before a reader of the old value.
+    if (!graph_.nodes[at].updates.empty()) group.earliest = at;
+    members_[at].axes.assign(own->domain.size(), -1);
+    for (std::size_t axis = 0; axis < own->domain.size(); ++axis) {
+      if (own->domain[axis] == 1) continue;
       members_[at].axes[axis] = static_cast<int>(group.domain.size());
-      group.domain.push_back(space[axis]);
-      group.reduced.push_back(node.match()->row->reduces() && node.match()->reduced[axis]);
+      group.domain.push_back(own->domain[axis]);
+      group.reduced.push_back(own->reduced[axis]);
     }
   }
 
-  /// By the axes of the reader's domain.
-  [[nodiscard]] Sizes strides_of(const Use& use) const {
-    return members_[use.node].place(operand_strides(graph_, graph_.nodes[use.node], *use.operand),
-                                    groups_[group_of_[use.node]].domain.size());
+  /// By the axes of the reader's group.
+  [[nodiscard]] Sizes strides_of(const Read& read) const {
+    return members_[read.node].place(read.address->strides,
+                                     groups_[group_of_[read.node]].domain.size());
   }
 
   bool join_first_reader(std::size_t at) {
-    const Node& node = graph_.nodes[at];
-    if (!merge_ || node.match() == nullptr || uses_[node.results[0]].empty()) return false;
+    if (!merge_ || fused(at) == nullptr || !yields_elements(at)) return false;
+    const std::vector<Read>& reads = reads_[graph_.nodes[at].results[0]];
     std::size_t first = graph_.nodes.size();
-    for (const Use& use : uses_[node.results[0]]) first = std::min(first, group_of_[use.node]);
+    for (const Read& read : reads) first = std::min(first, group_of_[read.node]);
+    if (first >= uses_.deadline(graph_, at)) return false;
     Growing& group = groups_[first];
-    if (group.nodes.size() >= kMostMembers) return false;
+    std::optional<Axes> axes = axes_in_group(at, first);
+    if (!axes || group.ops >= policy_.most_ops) return false;
 
-    std::optional<Axes> axes;
-    bool is_broadcast = false;
-    for (const Use& use : uses_[node.results[0]]) {
-      if (group_of_[use.node] != first) continue;
-      if (!use.operand || graph_.values[use.value].offset != 0) return false;
-      const std::optional<Axes> seen = align(space_of(graph_, node), result_strides(graph_, node),
-                                             group.domain, strides_of(use));
-      if (!seen || (axes && axes != seen)) return false;
-      axes = seen;
-      is_broadcast |= product(space_of(graph_, graph_.nodes[use.node])) != 1;
-    }
-    std::vector<bool> others(group.domain.size(), true);
+    AxisMask unvarying(group.domain.size(), true);
     for (const int axis : *axes) {
-      if (axis >= 0) others[axis] = false;
+      if (axis >= 0) unvarying[axis] = false;
     }
-    const bool is_total = std::ranges::find(others, false) == others.end();
-    if (is_total && is_broadcast && product(group.domain).typical() > kMostSerialElements) {
-      return false;
-    }
-    if (!adapt(group, at, others, *axes)) return false;
+    if (would_serialise(at, first, unvarying) || !adapt(group, at, unvarying, *axes)) return false;
     group_of_[at] = first;
     members_[at].axes = std::move(*axes);
     return true;
   }
 
-  /// Makes the group's reduced axes suit the node, if it can. `others` are the axes along which the
-  /// node's result does not vary. A reduction's `axes` are completed.
-  bool adapt(Growing& group, std::size_t at, std::vector<bool> others, Axes& axes) const {
-    const Match& match = *graph_.nodes[at].match();
-    const bool reduces = match.row->reduces() && !rows_[at].empty();
-    if (!any(others) && !reduces) {
-      // Joining a reduction of other axes would part the node from the one that it follows.
-      return rows_[at].empty() || !any(group.reduced) ||
-             rows_[at] == selected(group.domain, group.reduced);
+  /// The group's axis for each axis of the node's result. Empty unless all the group's reads of
+  /// that result take it whole, and in one way.
+  ///
+  ///     y = exp(x);  y.t() + 1      the group's axes are those of `y`, exchanged
+  ///     y = exp(x);  y.t() + y      none: one point would need two elements
+  [[nodiscard]] std::optional<Axes> axes_in_group(std::size_t at, std::size_t place) const {
+    std::optional<Axes> axes;
+    for (const Read& read : reads_[graph_.nodes[at].results[0]]) {
+      if (group_of_[read.node] != place) continue;
+      if (read.address == nullptr || read.address->offset != 0) return std::nullopt;
+      const std::optional<Axes> seen =
+          align(fused(at)->domain, fused(at)->stores[0].access.index.strides, groups_[place].domain,
+                strides_of(read));
+      if (!seen || (axes && axes != seen)) return std::nullopt;
+      axes = seen;
     }
-    if (is_factor(match, 0) || (any(group.reduced) && others != group.reduced)) return false;
-    if (!any(others)) {
+    return axes;
+  }
+
+  /// A row is one thread's work, so a group should not make one row of a large domain.
+  ///
+  ///     x - x.mean()     two kernels if `x` is large, each of which uses all the threads
+  [[nodiscard]] bool would_serialise(std::size_t at, std::size_t place,
+                                     const AxisMask& unvarying) const {
+    const auto spreads_it = [&](const Read& read) {
+      return group_of_[read.node] == place && product(fused(read.node)->domain) != 1;
+    };
+    return std::ranges::count(unvarying, false) == 0 &&
+           product(groups_[place].domain).typical() > policy_.most_serial_elements &&
+           std::ranges::any_of(reads_[graph_.nodes[at].results[0]], spreads_it);
+  }
+
+  /// A pointwise node stays with the reduction that it follows, rather than join one of other axes.
+  ///
+  ///     y = x / x.sum(0);  s = y.sum(1)     the division ends the first kernel
+  [[nodiscard]] bool would_leave_its_reduction(std::size_t at, const Growing& group) const {
+    const Sizes& row = lineages_[at].row;
+    return !row.empty() && any(group.reduced) && row != selected(group.domain, group.reduced);
+  }
+
+  /// A group sweeps one set of axes, so a value that is the same along some can be computed in it
+  /// only once a row, with those axes as the row.
+  ///
+  ///     m = amax(x, 1);  y = exp(x - m);  s = sum(y, 1)     one kernel
+  ///     m = amax(x, 1);  y = exp(x - m);  s = sum(y, 0)     two
+  static bool sweeps_other_axes(const Growing& group, const AxisMask& unvarying) {
+    return any(group.reduced) && unvarying != group.reduced;
+  }
+
+  /// A value of each row may give a group its rows only if it is, or follows, a reduction of them.
+  ///
+  ///     x / x.sum(1)     one kernel, by rows
+  ///     x * w.exp()      two, since one would compute `exp` again for each row of `x`
+  [[nodiscard]] bool brings_these_rows(std::size_t at, const Growing& group,
+                                       const AxisMask& unvarying) const {
+    const bool only_uses_them = !fused(at)->has_rows() && any(group.reduced);
+    return only_uses_them || lineages_[at].row == selected(group.domain, unvarying);
+  }
+
+  /// Makes the group's reduced axes suit the node, if it can. `unvarying` are the group's axes
+  /// along which the node's result is the same. A reduction's `axes` are completed.
+  bool adapt(Growing& group, std::size_t at, AxisMask unvarying, Axes& axes) const {
+    const Fused& own = *fused(at);
+    if (!any(unvarying) && !own.has_rows()) return !would_leave_its_reduction(at, group);
+    if (own.has(Kind::kDot) || sweeps_other_axes(group, unvarying)) return false;
+    if (any(unvarying)) {
+      if (!brings_these_rows(at, group, unvarying)) return false;
+    } else {
+      // As for `sqrt(x.sum(1))`: the group gains the axes, and what it had is then done once a row.
       if (group.has_matmul) return false;
-      group.domain.insert(group.domain.end(), rows_[at].begin(), rows_[at].end());
-      others.resize(group.domain.size(), true);
-    } else if ((reduces || !any(group.reduced)) && rows_[at] != selected(group.domain, others)) {
-      return false;
+      group.domain.insert(group.domain.end(), lineages_[at].row.begin(), lineages_[at].row.end());
+      unvarying.resize(group.domain.size(), true);
     }
-    group.reduced = others;
-    const Sizes& space = space_of(graph_, graph_.nodes[at]);
-    auto next = others.begin();
-    for (std::size_t axis = 0; reduces && axis < space.size(); ++axis) {
-      if (!match.reduced[axis] || space[axis] == 1) continue;
-      next = std::find(next, others.end(), true);
-      axes[axis] = static_cast<int>(next++ - others.begin());
+    group.reduced = unvarying;
+    auto next = unvarying.begin();
+    for (std::size_t axis = 0; axis < own.domain.size(); ++axis) {
+      if (!own.reduced[axis]) continue;
+      next = std::find(next, unvarying.end(), true);
+      axes[axis] = static_cast<int>(next++ - unvarying.begin());
     }
     return true;
   }
 
+  /// Merges neighbouring groups that load this value alike, so that it is read once.
+  ///
+  ///     a = x.sum(1);  b = x.amax(1);  c = x + 1     one kernel with three results
   void merge_readers(ValueId id) {
     if (!merge_) return;
-    std::vector<Use> uses = uses_[id];
-    std::erase_if(uses, [](const Use& use) { return !use.operand; });
-    std::ranges::sort(uses, {}, [&](const Use& use) { return group_of_[use.node]; });
-    const std::optional<std::size_t> from = producer_[id];
-    for (std::size_t anchor = 0, at = 1; at < uses.size(); ++at) {
-      if (!merge(uses[anchor], uses[at], from ? rows_[*from] : Sizes())) anchor = at;
+    std::vector<Read> reads = reads_[id];
+    std::erase_if(reads, [](const Read& read) { return read.address == nullptr; });
+    std::ranges::sort(reads, {}, [&](const Read& read) { return group_of_[read.node]; });
+    const std::optional<std::size_t> from = uses_.producer(id);
+    for (std::size_t anchor = 0, at = 1; at < reads.size(); ++at) {
+      if (!merge(reads[anchor], reads[at], from ? lineages_[*from].row : Sizes())) anchor = at;
     }
   }
 
-  /// Moves the later reader's group up into the earlier one's. `rows` is as `rows_` for the value.
-  bool merge(const Use& earlier, const Use& later, const Sizes& rows) {
+  /// For each axis of the later reader's group, the earlier one's. Empty unless both visit the same
+  /// elements of the value, each at one point.
+  [[nodiscard]] std::optional<Axes> shared_axes(const Read& earlier, const Read& later) const {
+    const Sizes& into = groups_[group_of_[earlier.node]].domain;
+    const Sizes& from = groups_[group_of_[later.node]].domain;
+    if (into.size() != from.size() || earlier.address->offset != later.address->offset) return {};
+    std::optional<Axes> axes = align(from, strides_of(later), into, strides_of(earlier));
+    return axes && std::ranges::count(*axes, -1) == 0 ? std::move(axes) : std::nullopt;
+  }
+
+  /// The axes that two groups would reduce as one. Empty if they disagree, or if the value's own
+  /// reduction, over `row`, could then join neither.
+  static std::optional<AxisMask> shared_rows(const Growing& into, const Growing& from,
+                                             const Axes& axes, const Sizes& row) {
+    AxisMask reduced(axes.size());
+    for (std::size_t axis = 0; axis < axes.size(); ++axis) reduced[axes[axis]] = from.reduced[axis];
+    if (reduced == into.reduced) return reduced;
+    if (any(reduced) && any(into.reduced)) return std::nullopt;
+    if (!any(reduced)) reduced = into.reduced;
+    return row.empty() || row == selected(into.domain, reduced) ? std::optional(reduced)
+                                                                : std::nullopt;
+  }
+
+  /// Moves the later reader's group up into the earlier one's, if all that it reads exists there.
+  bool merge(const Read& earlier, const Read& later, const Sizes& row) {
     const std::size_t place = group_of_[earlier.node];
     Growing& into = groups_[place];
     Growing& from = groups_[group_of_[later.node]];
     if (&into == &from) return true;
-    if (place > group_of_[later.node] || from.earliest > place ||
-        into.nodes.size() + from.nodes.size() > kMostMembers ||
-        into.domain.size() != from.domain.size() ||
-        graph_.values[earlier.value].offset != graph_.values[later.value].offset) {
-      return false;
-    }
-    const std::optional<Axes> axes =
-        align(from.domain, strides_of(later), into.domain, strides_of(earlier));
-    if (!axes || std::ranges::find(*axes, -1) != axes->end()) return false;
-    std::vector<bool> reduced(axes->size());
-    for (std::size_t axis = 0; axis < axes->size(); ++axis)
-      reduced[(*axes)[axis]] = from.reduced[axis];
-    if (reduced != into.reduced) {
-      if (any(reduced) && any(into.reduced)) return false;
-      if (!any(reduced)) reduced = into.reduced;
-      if (!rows.empty() && rows != selected(into.domain, reduced)) return false;
-    }
-    into.reduced = reduced;
+    const bool can_move_up = place < group_of_[later.node] && from.earliest <= place;
+    if (!can_move_up || into.ops + from.ops > policy_.most_ops) return false;
+    const std::optional<Axes> axes = shared_axes(earlier, later);
+    const std::optional<AxisMask> reduced =
+        axes ? shared_rows(into, from, *axes, row) : std::nullopt;
+    if (!reduced) return false;
+    into.reduced = *reduced;
+    into.ops += from.ops;
     into.has_matmul |= from.has_matmul;
     into.earliest = std::max(into.earliest, from.earliest);
     for (const std::size_t node : std::exchange(from.nodes, {})) {
@@ -281,17 +350,15 @@ class Partitioner {
   }
 
   const Graph& graph_;
+  const FusionPolicy& policy_;
   bool merge_;
-  /// Both by value.
-  std::vector<std::optional<std::size_t>> producer_;
-  std::vector<std::vector<Use>> uses_;
+  Uses uses_;
+  /// By value: the reads of the nodes that have been placed.
+  std::vector<std::vector<Read>> reads_;
   /// The rest are by node.
   std::vector<std::size_t> group_of_;
   std::vector<Group::Member> members_;
-  /// The extents that the node reduces, or else that the last reduction behind it does, and one
-  /// past that reduction's position.
-  std::vector<Sizes> rows_;
-  std::vector<std::size_t> follows_;
+  std::vector<Lineage> lineages_;
   std::vector<Growing> groups_;
 };
 
@@ -305,8 +372,8 @@ Sizes Group::Member::place(const Sizes& strides, std::size_t domain_rank) const 
   return placed;
 }
 
-std::vector<Group> partition(const Graph& graph, bool merge) {
-  return Partitioner(graph, merge).run();
+std::vector<Group> partition(const Graph& graph, const FusionPolicy& policy, bool merge) {
+  return Partitioner(graph, policy, merge).run();
 }
 
 }  // namespace opbridge

@@ -4,17 +4,18 @@
 #include <vector>
 
 #include "graph/ir/graph.h"
+#include "graph/passes/fusion_policy.h"
 
 namespace opbridge {
 
-/// Nodes that become one kernel, or a single node that has no match.
+/// Nodes that become one kernel, or a single node that is not Fused.
 struct Group {
   struct Member {
     std::size_t node = 0;
-    /// For each axis of the node's space, the domain's. -1 for one whose extent is 1.
+    /// For each axis of the node's own domain, the group's. -1 for one whose extent is 1.
     std::vector<int> axes;
 
-    /// Strides by the axes of the node's space, as strides by those of a domain.
+    /// Strides by the axes of the node's domain, as strides by those of a group's.
     [[nodiscard]] Sizes place(const Sizes& strides, std::size_t domain_rank) const;
   };
 
@@ -25,7 +26,7 @@ struct Group {
   std::vector<Member> members;
 };
 
-/// Groups the nodes, and returns the groups in an order in which they can run.
+/// Groups the nodes of a lowered graph, and returns the groups in an order in which they can run.
 ///
 ///     m = amax(x, -1);  e = exp(x - m);  s = sum(e, -1);  y = e / s;  z = mm(y, w)
 ///     The first five are one group, whose last axis is reduced. `z` is another.
@@ -33,9 +34,10 @@ struct Group {
 /// A node joins the first group that reads it, if that reads each element at one point of its
 /// domain or one row; transposes and axes of one element are no obstacle. Later readers get a
 /// stored copy. Groups that read the same tensor over the same domain merge. Nothing is computed
-/// twice, except that a fill is in no group unless it must be stored.
+/// twice.
 ///
 /// Without `merge`, each group has one node.
-[[nodiscard]] std::vector<Group> partition(const Graph& graph, bool merge);
+[[nodiscard]] std::vector<Group> partition(const Graph& graph, const FusionPolicy& policy,
+                                           bool merge);
 
 }  // namespace opbridge

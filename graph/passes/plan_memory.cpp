@@ -3,28 +3,10 @@
 #include <algorithm>
 
 #include "graph/passes/pack_arena.h"
+#include "graph/passes/place_writes.h"
 
 namespace opbridge {
 namespace {
-
-/// Whether the node reads `base` only at the points where it stores result `result`.
-bool may_overwrite(const Graph& graph, const Node& node, std::size_t result, ValueId base) {
-  const auto* fused = std::get_if<Fused>(&node.work);
-  if (fused == nullptr) return false;
-  const Sizes& strides = fused->stores[result].access.strides;
-  if (std::ranges::find(strides, Size(0)) != strides.end()) return false;
-  for (const Fused::Term& term : fused->terms) {
-    for (const Fused::Access& access : term.accesses) {
-      const Value& read = graph.values[node.operands[access.tensor]];
-      if (read.base != base) continue;
-      if (term.kind != Fused::Term::Kind::kLoad || read.offset != 0 || access.strides != strides ||
-          size_of(read.dtype) != size_of(graph.values[node.results[result]].dtype)) {
-        return false;
-      }
-    }
-  }
-  return true;
-}
 
 class Planner {
  public:
@@ -38,15 +20,16 @@ class Planner {
   MemoryPlan run() {
     for (std::size_t step = 0; step < graph_.nodes.size(); ++step) {
       const Node& node = graph_.nodes[step];
-      for (const ValueId id : node.results) last_use_[id] = step;
-      for (const ValueId id : node.operands) last_use_[graph_.values[id].base] = step;
+      for (const ValueId id : node.results) last_use_[graph_.home_of(id)] = step;
+      for (const ValueId id : node.operands) last_use_[graph_.home_of(id)] = step;
     }
     std::vector<bool> is_output(graph_.values.size());
-    for (const ValueId id : graph_.outputs) is_output[graph_.values[id].base] = true;
+    for (const ValueId id : graph_.outputs) is_output[graph_.home_of(id)] = true;
     for (std::size_t step = 0; step < graph_.nodes.size(); ++step) {
       const Node& node = graph_.nodes[step];
       for (std::size_t at = 0; at < node.results.size() && !returns_results(node); ++at) {
-        if (!is_output[node.results[at]]) assign(step, at);
+        const ValueId id = node.results[at];
+        if (!is_output[id] && !graph_.values[id].home) assign(step, at);
       }
     }
     const Packing packing = pack_arena(buffers_);
@@ -65,7 +48,7 @@ class Planner {
     const std::size_t bytes =
         (spanned_bytes(graph_.values[id], extents_) + alignment - 1) / alignment * alignment;
     for (const ValueId operand : node.operands) {
-      const ValueId base = graph_.values[operand].base;
+      const ValueId base = graph_.home_of(operand);
       const std::optional<std::size_t> buffer = buffer_of_[base];
       if (!reuses_ || !buffer || last_use_[base] != step || buffers_[*buffer].bytes != bytes ||
           !may_overwrite(graph_, node, result, base)) {
@@ -93,8 +76,9 @@ class Planner {
 
 bool returns_results(const Node& node) {
   const auto* offloaded = std::get_if<Offloaded>(&node.work);
+  const auto* call = std::get_if<Call>(&node.work);
   return offloaded != nullptr ? offloaded->returns_results
-                              : std::holds_alternative<Call>(node.work);
+                              : call != nullptr && !call->fills_results;
 }
 
 MemoryPlan plan_memory(const Graph& graph, const Extents& extents) {

@@ -10,7 +10,7 @@ namespace opbridge {
 
 struct MemoryPlan {
   /// Bytes from the arena's start, by ValueId. Empty for views, and for memory that is not the
-  /// arena's: arguments, constants, outputs and what calls return.
+  /// arena's: arguments, constants, outputs, what calls return, and values that have a home.
   std::vector<std::optional<std::size_t>> offsets;
   std::size_t arena_bytes = 0;
   /// The most of the arena that is live at one step.

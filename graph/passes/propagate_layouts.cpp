@@ -1,29 +1,15 @@
 #include "graph/passes/propagate_layouts.h"
 
 #include <algorithm>
-#include <array>
 #include <unordered_map>
 
 #include "graph/ir/edit.h"
-#include "graph/ir/print.h"
+#include "graph/ir/rewrite.h"
 #include "graph/ir/uses.h"
-#include "graph/offload/match/activations.h"
-#include "kernels/base/error.h"
+#include "graph/ir/views.h"
 
 namespace opbridge {
 namespace {
-
-/// ATen ops that take any strides, and give channels-last results for channels-last operands.
-constexpr std::array<std::string_view, 10> kKeepChannelsLast{"_adaptive_avg_pool2d",
-                                                             "adaptive_max_pool2d",
-                                                             "avg_pool2d",
-                                                             "cat",
-                                                             "constant_pad_nd",
-                                                             "max_pool2d",
-                                                             "max_pool2d_with_indices",
-                                                             "reflection_pad2d",
-                                                             "upsample_bilinear2d",
-                                                             "upsample_nearest2d"};
 
 bool is_channels_last(const Value& value) {
   return value.shape.size() > 2 && has_strides(value, channels_last_strides(value.shape));
@@ -64,10 +50,17 @@ class LayoutPropagator {
     }
   }
 
+  [[nodiscard]] bool keeps_channels_last(const Node& node) const {
+    const Match* match = node.match();
+    if (match == nullptr) return std::get<Call>(node.work).traits->keeps_channels_last;
+    // A scatter's result must keep its layout if it is to be made in place.
+    return match->rewrite && !match->rewrite->window && !uses_.is_output(node.results[0]) &&
+           graph_.values[node.results[0]].shape.size() == 4;
+  }
+
   void place_call(Node& node) {
     const Match* match = node.match();
-    const bool keeps =
-        std::ranges::find(kKeepChannelsLast, aten_name(node)) != kKeepChannelsLast.end();
+    const bool keeps = keeps_channels_last(node);
     // Random numbers are drawn in the order of memory, so such a call needs its traced strides.
     const bool is_pure = std::get<Call>(node.work).pure;
     std::vector<Value> followed;
@@ -85,8 +78,7 @@ class LayoutPropagator {
       for (ValueId& id : node.results) move(id, channels_last_strides(graph_.values[id].shape));
     }
     // A pointwise op can write an output in the caller's layout at once.
-    if (match == nullptr || match->row->gathering != Gathering::kNone ||
-        uses_.is_output(node.results[0])) {
+    if (match == nullptr || !match->is_pointwise() || uses_.is_output(node.results[0])) {
       return;
     }
     for (const Value& view : followed) {
@@ -134,7 +126,7 @@ class LayoutPropagator {
       // Libraries tell the layout from the strides of unit axes too.
       return add_view(graph_, {value.dtype, value.shape, strides, value.base, value.offset});
     }
-    const auto [copy, is_new] = copies_.try_emplace(concat(value.base, "+", value.offset, value));
+    const auto [copy, is_new] = copies_.try_emplace(ViewKey(value));
     if (is_new) transform(id, copy->second = graph_.add(value.dtype, value.shape, strides));
     return copy->second;
   }
@@ -153,7 +145,7 @@ class LayoutPropagator {
   Uses uses_;
   /// By the traced value.
   std::unordered_map<ValueId, Moved> moved_;
-  std::unordered_map<std::string, ValueId> copies_;
+  std::unordered_map<ViewKey, ValueId, ViewKey::Hash> copies_;
 };
 
 }  // namespace

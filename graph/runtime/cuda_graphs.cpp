@@ -122,6 +122,11 @@ class CudaGraphs::Capture {
       stream_.copy(copies_[at].data, arguments[at], bytes_of(plan().arguments[at]));
     }
     cuda_driver().launch_graph(instance_.get(), stream_.handle());
+    for (std::size_t at = 0; at < inputs_.size(); ++at) {
+      const Plan::ValueId id = plan().arguments[at];
+      if (copies_[at].data == nullptr || !plan()[plan()[id].storage].is_written) continue;
+      stream_.copy(const_cast<void*>(arguments[at]), copies_[at].data, bytes_of(id));
+    }
     for (std::size_t at = 0; at < outputs.size(); ++at) {
       outputs[at] = allocate(plan().outputs[at]);
       stream_.copy(outputs[at].data, outputs_[at], bytes_of(plan().outputs[at]));

@@ -126,7 +126,7 @@ void add_compiled_graph(const Graph& graph, bool list_nodes, Json& out) {
     add(node.name, std::get<Call>(node.work).op, node.operands, node.results);
   }
   Json heads = Json::array();
-  for (const ValueId id : graph.outputs) {
+  for (const ValueId id : graph.results()) {
     const std::size_t head = heads.emplace_back(positions[graph.values[id].base]);
     out["outputs"].push_back(value_json(values[head]["name"], graph.values[id]));
   }

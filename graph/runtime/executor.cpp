@@ -311,7 +311,7 @@ class Executor::Run {
       if (step.kernel.function == nullptr) {
         run_backend(plan_.steps[at], step);
       } else if (!call.run(step.kernel, arguments + step.first, codes + step.first, step.count)) {
-        refuse(plan_.name, ": node '", plan_.steps[at].name, "' failed: ", call.take_error());
+        fail(plan_.steps[at], call);
       }
       if (tuning) tuner.record(at, Clock::now() - start);
       if (observer != nullptr) show_results(plan_.steps[at], *observer);
@@ -319,6 +319,13 @@ class Executor::Run {
       if (step.looks_up) check_interrupt();
     }
     if (tuning) tuner.finish_run();
+  }
+
+  [[noreturn]] void fail(const Plan::Step& step, KernelCall& call) const {
+    std::string message =
+        concat(plan_.name, ": node '", step.name, "' failed: ", call.take_error());
+    if (call.status() == kIndexErrorStatus) throw IndexOutOfRange(std::move(message));
+    throw Error(std::move(message));
   }
 
   /// Asking may mean a wait for Python's lock, so it gets at most a twentieth of the time.
@@ -338,7 +345,7 @@ class Executor::Run {
                       results);
     for (std::size_t at = 0; at < results.size(); ++at) {
       const Plan::Value& value = plan_[step.results[at]];
-      if (plan_[value.storage].kind != Kind::kReturned) continue;
+      if (!plan_.is_returned(value)) continue;
       if (results[at].data == nullptr && spanned_bytes(value) != 0) {
         refuse(plan_.name, ": node '", step.name, "' returned no memory for result ", at, ".");
       }

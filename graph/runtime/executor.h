@@ -49,6 +49,7 @@ class Executor {
   [[nodiscard]] const Plan::Step* first_cpu_step() const;
 
   /// `arguments` points at the data of each of the plan's arguments, in that value's layout.
+  /// Those that the plan writes are changed there, and must overlap no other.
   /// `outputs` receives fresh memory for each of its outputs. On the CPU, a warm run on aligned
   /// arguments allocates nothing else. Throws Error, naming the step, if a kernel fails.
   void run(std::span<const void* const> arguments, std::span<Buffer> outputs,

@@ -24,6 +24,13 @@ class Framework {
     bool operator==(const OpSource&) const = default;
   };
 
+  struct OpFacts {
+    /// How many results its schema has.
+    std::size_t result_count = 0;
+    /// As in Call.
+    bool fills_results = false;
+  };
+
   virtual ~Framework() = default;
 
   [[nodiscard]] virtual const Host& host() const = 0;
@@ -31,7 +38,9 @@ class Framework {
   /// Sets up its CUDA side. False if it sees no GPU.
   [[nodiscard]] virtual bool start_gpus() const = 0;
 
-  /// A step that returns all its results. Throws Error if there is no such op.
+  /// Both throw Error if there is no such op. A step changes the operands that the call writes. It
+  /// returns a result for each of the call's picks, unless it fills them.
+  [[nodiscard]] virtual OpFacts facts_of(const std::string& op) const = 0;
   [[nodiscard]] virtual std::shared_ptr<const BackendStep> step_for(
       const Call& call, const Extents& extents) const = 0;
 

@@ -107,9 +107,10 @@ class Checker {
     }
     for (const Plan::ValueId id : step.results) {
       const Kind kind = kind_of(id);
-      require(kind != Kind::kArgument && kind != Kind::kConstant, " writes read-only memory",
-              step.name);
-      if (backend != nullptr && kind == Kind::kReturned) bind(id, kind);
+      const bool may_change = plan_[plan_[id].storage].is_written && plan_.alignment == 1;
+      require((kind != Kind::kArgument || may_change) && kind != Kind::kConstant,
+              " writes read-only memory", step.name);
+      if (backend != nullptr && plan_.is_returned(plan_[id])) bind(id, kind);
       read(id, step);
     }
   }

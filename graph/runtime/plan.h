@@ -11,9 +11,18 @@
 #include <vector>
 
 #include "kernels/base/dtype.h"
+#include "kernels/base/error.h"
 #include "kernels/loader/call.h"
 
 namespace opbridge {
+
+/// What a kernel returns to make the run throw IndexOutOfRange.
+inline constexpr int kIndexErrorStatus = 0x1de7;
+
+class IndexOutOfRange : public Error {
+ public:
+  using Error::Error;
+};
 
 /// Work that the framework does, such as an ATen op or a vendor's composite.
 class BackendStep {
@@ -22,9 +31,9 @@ class BackendStep {
 
   /// May be called from several threads at once, and may throw. Every tensor has strides.
   ///
-  /// A result in a kReturned storage has null data. The step puts memory that holds it, in exactly
-  /// that layout, into the same position of `returned`. The memory may become a graph's output, so
-  /// nothing else may refer to it. Any other result is written in place.
+  /// A new result in a kReturned storage has null data. The step puts memory that holds it, in
+  /// exactly that layout, into the same position of `returned`. The memory may become a graph's
+  /// output, so nothing else may refer to it. Any other result is written in place.
   virtual void run(std::span<const DLTensor* const> operands,
                    std::span<const DLTensor* const> results, std::span<Buffer> returned) const = 0;
 };
@@ -36,7 +45,7 @@ struct Plan {
 
   struct Storage {
     enum class Kind : std::uint8_t {
-      kArgument,  ///< The caller's, and only read.
+      kArgument,  ///< The caller's.
       kOutput,    ///< Allocated when a run starts, and handed to the caller.
       kArena,
       kConstant,
@@ -51,6 +60,8 @@ struct Plan {
     const void* constant = nullptr;
     /// In a plan for a GPU: it is on the CPU instead, and if of kArena, in an arena of its own.
     bool on_cpu = false;
+    /// For kArgument: whether steps change it.
+    bool is_written = false;
   };
 
   /// A view of a storage. Any number may share one.
@@ -62,6 +73,8 @@ struct Plan {
     StorageId storage{};
     /// In bytes. Kernels find it added to the data pointer.
     std::size_t offset = 0;
+    /// Whether the step that makes it changes a storage that already has its memory.
+    bool is_in_place = false;
   };
 
   using Argument = std::variant<std::nullptr_t, ValueId, std::int64_t, double>;
@@ -83,13 +96,17 @@ struct Plan {
     std::variant<PackedCall, BackendCall> call;
     /// What the step writes. A packed call lists them among its arguments too.
     std::vector<ValueId> results;
+    /// For profiles: what kind of work it is, and the modules whose calls it stands for.
+    std::string op;
+    std::vector<std::string> modules;
   };
 
   /// Starts each error message.
   std::string name;
   DLDevice device = kCpu;
   /// What the kernels assume of arguments and outputs: a power of two, in bytes. An argument that
-  /// falls short of it is copied. The arena itself is aligned to kWidestAlignment.
+  /// falls short of it is copied, so it is 1 if any is written. The arena itself is aligned to
+  /// kWidestAlignment.
   std::size_t alignment = kAlignment;
   std::size_t arena_bytes = 0;
   std::size_t cpu_arena_bytes = 0;
@@ -116,6 +133,10 @@ struct Plan {
   }
   [[nodiscard]] const Value& operator[](ValueId id) const {
     return values[static_cast<std::size_t>(id)];
+  }
+  /// Whether a backend step must return memory for it.
+  [[nodiscard]] bool is_returned(const Value& value) const {
+    return (*this)[value.storage].kind == Storage::Kind::kReturned && !value.is_in_place;
   }
   [[nodiscard]] DLDevice device_of(const Value& value) const {
     return (*this)[value.storage].on_cpu ? kCpu : device;

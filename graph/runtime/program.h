@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "graph/ir/size_expression.h"
+#include "graph/ir/size.h"
 #include "graph/runtime/executor.h"
 
 namespace opbridge {
@@ -33,7 +33,7 @@ class Program {
 
   struct Output {
     DType dtype = DType::kFloat32;
-    std::vector<SizeExpression> shape;
+    Sizes shape;
     /// Outputs are dense. This lists the axes from outermost to innermost; empty means in order.
     std::vector<std::int64_t> axis_order;
     bool on_cpu = false;
@@ -57,6 +57,9 @@ class Program {
     /// How Python arranges the inputs and outputs, in its own terms. Empty if they are plain lists.
     std::string convention;
     std::vector<Alternative> alternatives;
+    /// As in Graph.
+    std::vector<std::size_t> writes;
+    bool bumps_versions = true;
 
     [[nodiscard]] DLDevice device_of(const Argument& argument) const {
       return argument.on_cpu ? kCpu : device;

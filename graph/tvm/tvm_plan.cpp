@@ -205,8 +205,10 @@ class Planner {
     call.arguments.reserve(tensors.size());
     for (const Plan::ValueId id : tensors)
       call.arguments.emplace_back(node.flatten ? flattened(id) : id);
-    plan_.steps.push_back(
-        {node.name, std::move(call), {tensors.end() - node.output_count, tensors.end()}});
+    plan_.steps.push_back({node.name,
+                           std::move(call),
+                           {tensors.end() - node.output_count, tensors.end()},
+                           node.function});
   }
 
   void add_region(const TvmGraph::Node& node, const std::vector<Plan::ValueId>& tensors) {

@@ -60,9 +60,7 @@ Program::Interface interface_of(const TvmGraph& graph, const TvmArguments& argum
     Program::Output& output = interface.outputs.emplace_back();
     output.dtype = plan[id].dtype;
     output.on_cpu = plan[plan[id].storage].on_cpu;
-    for (const std::int64_t extent : plan[id].shape) {
-      output.shape.push_back({{{SizeExpression::Op::kConstant, extent}}});
-    }
+    output.shape.assign(plan[id].shape.begin(), plan[id].shape.end());
   }
   return interface;
 }

@@ -94,8 +94,8 @@ TvmRegion::TvmRegion(const Source& json, std::span<const StoredTensor> constants
     refuse(name, ": ", error.what(), " Build the model without offloading that part.");
   }
   graph.name = name;
-  graph = simplify(std::move(graph), framework, {});
-  executor_ = std::make_unique<const Executor>(plan_compiled_graph(graph, {}, {}, framework),
+  graph = leave_unfused(simplify(std::move(graph), framework, {}), {});
+  executor_ = std::make_unique<const Executor>(plan_compiled_graph(graph, nullptr, {}, framework),
                                                framework.host());
 }
 

@@ -52,6 +52,8 @@ class KernelCall : private OpbridgeContext {
   }
 
   [[nodiscard]] std::string take_error();
+  /// What the last kernel returned.
+  [[nodiscard]] int status() const { return status_; }
 
   /// Without one, a kernel that sizes an output fails.
   void set_output_allocator(OutputAllocator* allocator) { output_allocator_ = allocator; }

@@ -1,7 +1,7 @@
 """Compiled kernels that know nothing of PyTorch, as complete PyTorch operators."""
 
 from opbridge import _installation, testing
-from opbridge._compiled import compile
+from opbridge._compile import compile
 from opbridge._graph import GraphModule
 from opbridge._installation import cmake_dir, include_dir, plugin_path
 from opbridge._library import Library, load, load_source

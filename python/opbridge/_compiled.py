@@ -1,7 +1,7 @@
 """Graphs that are compiled from PyTorch models. Pickles name these classes."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,14 +35,17 @@ class CompiledModule(GraphModule):
     def _flat_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         return self._convention.flatten(self._graph_name, args, kwargs)
 
+    def _untracked_writes(self) -> Sequence[int]:
+        return self._convention.untracked
+
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = self._flat_inputs(args, kwargs)
         convention = self._convention
-        arguments = inputs + self._weights() if convention.writes or convention.layouts else inputs
+        arguments = inputs + self._weights() if convention.layouts else inputs
         convention.check(self._graph_name, arguments, self.training)
         outputs = super().forward(*inputs)
         listed = [outputs] if self._output_count == 1 else outputs
-        return convention.finish(arguments, listed, self._result_spec)
+        return convention.build(listed, self._result_spec)
 
 
 class FlatCompiledModule(CompiledModule):
@@ -67,37 +70,3 @@ def _with_strides(weight: Tensor, strides: Sequence[int] | None) -> Tensor:
         laid_out[distinct].copy_(weight.detach()[distinct])
         fits = is_dense(laid_out) or torch.equal(laid_out, weight)
         return nn.Parameter(laid_out, requires_grad=False) if fits else weight
-
-
-def share_state(mirror: nn.Module, model: nn.Module) -> None:
-    """Gives ``mirror`` the model's own tables of weights, so that each sees the other's changes."""
-    for table in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
-        vars(mirror)[table] = vars(model)[table]
-    for name, child in model._modules.items():
-        if child is not None:
-            share_state(cast(nn.Module, mirror._modules.setdefault(name, nn.Module())), child)
-
-
-def compile(
-    model: Callable[..., Any],
-    example_inputs: Tensor | Sequence[Any] | Mapping[str, Any],
-    dynamic_shapes: Any = None,
-    freeze: bool = False,
-    *,
-    cuda_graph: bool = False,
-) -> GraphModule:
-    """Trace a module or function, and compile its forward pass into one native call.
-
-    ``example_inputs`` are its arguments, by position or by name. Their shapes are fixed, except as
-    ``dynamic_shapes`` says in the form that ``torch.export.export`` takes. The result shares the
-    model's weights and sees each change to them. With ``freeze`` it takes a copy instead, which
-    allows more optimisation. For training, use ``torch.compile(model, backend="opbridge")``.
-
-    On a GPU, ``cuda_graph`` captures the launches once for each shape, and then replays them.
-    """
-    # Importing the tracer takes seconds.
-    from opbridge._compiler.exported import compile_exported
-
-    return cast(
-        GraphModule, compile_exported(model, example_inputs, dynamic_shapes, freeze, cuda_graph)
-    )

@@ -1,16 +1,15 @@
 """Between a model's own arguments and results, and the flat lists that its graph has."""
 
-import contextlib
+import functools
 import dataclasses
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from opbridge._layouts import Layout, has_layout, may_overlap_itself
+from opbridge._layouts import Layout, has_layout
 from opbridge._model_watch import training_error
 
 #: An argument's leaves by their paths: None for one that the graph takes, or else the repr of the
@@ -78,7 +77,7 @@ class Convention:
     result: Any
     #: The result's leaves that the graph does not compute, by their positions.
     literals: dict[str, Any]
-    #: The graph's last outputs are new values for its arguments at these positions.
+    #: The positions of the arguments that the model writes.
     writes: list[int]
     #: The weights that are in no state_dict, and the strides of those that are not contiguous.
     transient: list[str]
@@ -106,18 +105,29 @@ class Convention:
         leaves = self.parameters.items()
         return [name + path for name, paths in leaves for path, fixed in paths.items() if not fixed]
 
+    @functools.cached_property
+    def _plain_count(self) -> int | None:
+        """How many arguments there are, if all are tensors and can be given by position."""
+        is_plain = all(leaves == {"": None} for leaves in self.parameters.values())
+        return self.positional if is_plain and self.positional == len(self.parameters) else None
+
     def is_flat(self) -> bool:
         """Whether the model is called just as its graph is."""
         count = 0 if self.result is None else len(self.result["items"])
         flat_tuple = {"list": False, "items": [None] * count}
         return (
-            all(leaves == {"": None} for leaves in self.parameters.values())
-            and self.positional == len(self.parameters)
+            self._plain_count is not None
             and (self.result is None or (self.result == flat_tuple and count != 1))
-            and not (self.literals or self.writes or self.layouts or self.trains)
+            and not (self.literals or self.layouts or self.trains)
         )
 
     def flatten(self, graph: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        if (
+            not kwargs
+            and len(args) == self._plain_count
+            and all(isinstance(x, Tensor) for x in args)
+        ):
+            return list(args)
         given = dict(zip(self.parameters, args, strict=False)) | dict(kwargs)
         is_whole = given.keys() == self.parameters.keys() and len(given) == len(args) + len(kwargs)
         if not is_whole or len(args) > self.positional:
@@ -172,39 +182,10 @@ class Convention:
                     "matters to as_strided, to code that asks for strides, and to a write beside "
                     "reshape or contiguous. Compile the graph again for this layout."
                 )
-        if self.writes and not torch.compiler.is_compiling():
-            self._refuse_shared_memory(graph, arguments)
 
-    def finish(self, arguments: Sequence[Any], outputs: Sequence[Any], spec: Any) -> Any:
-        """Makes the model's writes and builds its result, in its own types if there is a spec."""
-        count = len(outputs) - len(self.writes)
-        for at, value in zip(self.writes, outputs[count:], strict=True):
-            # A tracked write passes on the value's history, which raises if it is differentiated.
-            with torch.no_grad() if at in self.untracked else contextlib.nullcontext():
-                arguments[at].copy_(value)
-        computed = iter(outputs[:count])
-        leaves = [
-            self.literals[str(at)] if str(at) in self.literals else next(computed)
-            for at in range(count + len(self.literals))
-        ]
+    def build(self, outputs: Sequence[Any], spec: Any) -> Any:
+        """The model's result, in its own types if there is a spec."""
+        leaves = list(outputs)
+        for at, literal in self.literals.items():
+            leaves.insert(int(at), literal)
         return build_result(self.result, iter(leaves)) if spec is None else spec.unflatten(leaves)
-
-    def _refuse_shared_memory(self, graph: str, arguments: Sequence[Any]) -> None:
-        inputs = range(len(self.input_names()))
-        for written in self.writes:
-            if isinstance(arguments[written], Tensor) and may_overlap_itself(arguments[written]):
-                raise ValueError(
-                    f"{graph}: it writes an argument whose elements share memory, as after expand "
-                    "or unfold. Clone it."
-                )
-            for other in inputs if written not in inputs else range(len(arguments)):
-                pair = arguments[written], arguments[other]
-                if (
-                    other != written
-                    and isinstance(pair[1], Tensor)
-                    and torch._C._is_alias_of(*pair)  # type: ignore[attr-defined]
-                ):
-                    raise ValueError(
-                        f"{graph}: it writes an argument that shares memory with another, and was "
-                        "traced as if none did. Clone one of them."
-                    )

@@ -1,5 +1,6 @@
 """Whole graphs as modules."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function
 
 from opbridge import _native
 from opbridge._graph_profile import Profile, profile_graph
@@ -45,6 +47,21 @@ def find_weights(module: nn.Module, graph: str, paths: Sequence[Sequence[str]]) 
     return weights
 
 
+def write_back(
+    arguments: Sequence[Any],
+    writes: Sequence[int],
+    untracked: Sequence[int],
+    outputs: Sequence[Any],
+) -> Sequence[Any]:
+    """Copies the last outputs into the arguments at ``writes``, and gives the others."""
+    count = len(outputs) - len(writes)
+    for number, at in enumerate(writes):
+        # A tracked write passes on the value's history, which raises if it is differentiated.
+        with torch.no_grad() if at in untracked else contextlib.nullcontext():
+            arguments[at].copy_(outputs[count + number])
+    return outputs[:count]
+
+
 class GraphModule(nn.Module):
     """A graph that runs in one native call. Only ``compile`` and ``load_graph`` make one.
 
@@ -69,6 +86,7 @@ class GraphModule(nn.Module):
         self._input_names = tuple(graph.input_names)
         self._weight_paths = tuple(tuple(name.split(".")) for name in graph.weight_names)
         self._output_count = graph.output_count
+        self._writes = tuple(graph.writes)
 
     def _watch(self, watch: ModelWatch) -> None:
         """Calls raise once the model has changed. A copy of the module watches nothing."""
@@ -113,16 +131,32 @@ class GraphModule(nn.Module):
                 self._watch(self._watched)  # The change was harmless.
         elif result is not NotImplemented:
             return result
-        arguments = [*self._bind(args, kwargs), *self._weights()]
-        outputs = torch.ops.opbridge.run_graph.default(self._digest, arguments)
+        outputs = self._run([*self._bind(args, kwargs), *self._weights()])
         if self._output_count == 1:
             return outputs[0]
         return tuple(outputs[index] for index in range(self._output_count))
 
+    def _untracked_writes(self) -> Sequence[int]:
+        """Those that the model hides from autograd."""
+        return ()
+
+    def _run(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
+        """For a call that autograd, a transform or a tracer must see."""
+        writes, untracked = self._writes, self._untracked_writes()
+        if writes and not is_dynamo_compiling() and not has_torch_function(arguments):
+            tracked = [at for at in writes if at not in untracked]
+            results = self._graph.run_in_place_with_history(arguments, tracked)
+            if results is not None:
+                return results
+        outputs = torch.ops.opbridge.run_graph.default(self._digest, arguments)
+        listed = [outputs[at] for at in range(self._output_count + len(writes))]
+        return write_back(arguments, writes, untracked, listed)
+
     def profile(self, /, *args: Any, keep_values: bool = False, **kwargs: Any) -> Profile:
         """Run the graph node by node, for each node's time and the first that gives a NaN.
 
-        With ``keep_values``, the result also holds a copy of everything that each node wrote.
+        With ``keep_values``, the result also holds a copy of everything that each node wrote. The
+        model's inputs and buffers are left as they were.
         """
         self._watched.check(self._graph_name)
         arguments = [*self._flat_inputs(args, kwargs), *self._weights()]

@@ -23,17 +23,6 @@ def span(tensor: Tensor) -> int:
     return 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
 
 
-def may_overlap_itself(tensor: Tensor) -> bool:
-    if tensor.is_contiguous():
-        return False
-    reach = 0
-    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and step <= reach:
-            return True
-        reach += (size - 1) * step
-    return False
-
-
 def describe_layout(tensor: Tensor, with_offset: bool) -> Layout:
     layout = _axis_order(tensor) if is_dense(tensor) else {"strides": list(tensor.stride())}
     return layout | {"offset": tensor.storage_offset()} if with_offset else layout

@@ -230,7 +230,7 @@ def test_other_ops_are_steps_of_the_same_graph():
     x, index = torch.randn(3, 3), torch.tensor([2, 0])
     net = opbridge.compile(function, (x, index))
     torch.testing.assert_close(net(x, index), function(x, index))
-    assert {"aten::sort", "aten::index.Tensor"} <= set(steps(net))
+    assert {"aten::sort", "aten::_fft_r2c"} <= set(steps(net))
     with pytest.raises(IndexError, match="out of bounds"):
         net(x, index + 5)
 

@@ -15,6 +15,10 @@ def statistics(w):
     return w.detach(), w.detach().abs()
 
 
+def loss(x, weight, reduction):
+    return F.cross_entropy(x, torch.arange(5) * 3, weight, ignore_index=6, reduction=reduction)
+
+
 FUNCTIONS = {
     "norms": [
         lambda x, w: F.layer_norm(x + 1000, [19], w, w),
@@ -23,6 +27,16 @@ FUNCTIONS = {
         lambda x, w: x.var(0) + torch.var_mean(x, correction=0)[1] * x.var(1, keepdim=True),
         lambda x, w: x.softmax(0) + x.log_softmax(1) + x.logsumexp(1, True),
         lambda x, w: aten._safe_softmax(x, 1),
+        lambda x, w: (
+            F.group_norm(x[:4].view(1, 4, 19), 2, w[:4], w[4:8]) + F.group_norm(x[None, :4], 1)
+        ),
+        lambda x, w: (
+            F.group_norm(x[:4, :18].reshape(2, 3, 3, 4).permute(0, 3, 1, 2), 2, w[:4]) * w[0]
+        ),
+        *(
+            lambda x, w, how=how: loss(x, None, how) + loss(x, w.detach().abs(), how)
+            for how in ("mean", "sum", "none")
+        ),
         lambda x, w: aten._native_batch_norm_legit(x, w, w, True, 0.1, 1e-5)[0],
         lambda x, w: aten._native_batch_norm_legit_no_training(x, w, w, *statistics(w), 0.1, 1)[0],
     ],
@@ -59,7 +73,8 @@ def test_every_listed_op_is_met_and_taken_apart():
     inputs = torch.randn(5, 19), torch.randn(19)
     whole = make_fx(run, tracing_mode="fake")(*inputs)
     # Only a GPU's RMS norm is one op.
-    wanted = {name for name in _NAMES.split() if "rms_norm" not in name} | {"var", "var_mean"}
+    wanted = {name for name in _NAMES.split() if "rms_norm" not in name}
+    wanted |= {"var", "var_mean", "native_group_norm", "nll_loss_forward", "nll_loss_backward"}
     assert wanted - listed_ops(whole) == set()
     assert wanted & listed_ops(trace(run, *inputs)) == set()
 

@@ -55,7 +55,7 @@ def test_a_value_that_several_groups_read_is_stored_once():
         shared = x.exp()
         return shared.sum(0), shared.sum(1)
 
-    assert steps(compiled(function, X)) == ["reduction: exp, sum", "reduction: sum"]
+    assert steps(compiled(function, X[:9])) == ["reduction: exp, sum", "reduction: sum"]
 
 
 def test_fusion_makes_no_cycle_through_an_opaque_op():
@@ -128,9 +128,15 @@ def test_an_operand_that_is_read_in_another_order_is_not_overwritten():
 
 
 def test_explain_says_why_an_op_was_not_fused():
-    x = torch.arange(6)
-    text = explain(compiled(lambda x: (x.cumsum(0), x.floor(), x**5, (x * 1j).neg()), x))
-    for reason in ["not in the op table", "no formula for int64", "'exponent'", "complex64"]:
+    x, y = torch.arange(6), torch.ones(2, 2)
+    text = explain(
+        compiled(
+            lambda x, y: (x.cumsum(0), x.floor(), torch.addmm(y, y, y, beta=2), (x * 1j).neg()),
+            x,
+            y,
+        )
+    )
+    for reason in ["not in the op table", "no formula for int64", "'beta'", "complex64"]:
         assert reason in text
 
 

@@ -48,6 +48,7 @@ class CompiledOnGpu : public OnRecordingDriver, public Framework {
 
   [[nodiscard]] const Host& host() const override { return OnRecordingDriver::host; }
   [[nodiscard]] bool start_gpus() const override { return has_gpu; }
+  [[nodiscard]] OpFacts facts_of(const std::string&) const override { return {}; }
   [[nodiscard]] std::shared_ptr<const BackendStep> step_for(const Call&,
                                                             const Extents&) const override {
     return nullptr;

@@ -186,7 +186,7 @@ class TestOnAGpu:
         x = randn(2, 8, 256, dtype=torch.float16)
         x[0, 0, 0] = torch.nan
         net = opbridge.compile(model.requires_grad_(False), x, cuda_graph=cuda_graph)
-        assert steps(net) == ["aten::_addmm_activation"]
+        assert "offloaded cublaslt.dense_bias_gelu" in net.explain()
         for _ in range(3):
             torch.testing.assert_close(net(x), model(x), rtol=2e-3, atol=2e-3, equal_nan=True)
 

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from opbridge._compiler.epilogues import fuse_epilogues
 from opbridge._compiler.roles import Roles
+from support.cuda_emulator import list_steps
 
 aten = torch.ops.aten
 
@@ -16,10 +16,6 @@ def graph_of(function, *shapes, dtype=torch.float16):
     with FakeTensorMode():
         inputs = [torch.empty(shape, device="cuda", dtype=dtype) for shape in shapes]
         return make_fx(function, tracing_mode="fake")(*inputs).graph
-
-
-def calls(graph):
-    return [node.target.overloadpacket for node in graph.nodes if node.op == "call_function"]
 
 
 def dense(x, weight, bias):
@@ -37,11 +33,10 @@ def dense(x, weight, bias):
     ],
 )
 def test_only_a_safe_activation_goes_to_cublas(after, dtype, is_fused):
-    graph = graph_of(lambda *inputs: after(dense(*inputs)), [4, 8], [8, 8], [8], dtype=dtype)
-    before = calls(graph)
-    fuse_epilogues(graph)
-    graph.lint()
-    assert calls(graph) == ([aten._addmm_activation, aten.view] if is_fused else before)
+    graph = graph_of(lambda *inputs: after(dense(*inputs)), [4, 256], [256, 8], [8], dtype=dtype)
+    listing, *_ = list_steps(graph, lambda node: node.meta["val"].shape)
+    first, *others = (step["name"] for step in listing["steps"])
+    assert (first, len(others)) == (("cublaslt.dense_bias_gelu", 0) if is_fused else ("addmm", 1))
 
 
 def test_nodes_that_touch_the_cpu_are_left_to_pytorch():

@@ -56,7 +56,7 @@ TEST(Size, RandomExpressionsKeepTheirValues) {
       const auto& [size, value] = known.emplace_back(
           Size::apply(op, left, right), PlainArithmetic::apply(op, left_value, right_value));
       ASSERT_EQ(size.evaluate(extents), value) << size;
-      ASSERT_EQ(size.expression().evaluate<std::int64_t>(PlainArithmetic{extents}), value) << size;
+      ASSERT_EQ(size.fold<std::int64_t>(PlainArithmetic{extents}), value) << size;
     }
   }
 }

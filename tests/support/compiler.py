@@ -33,7 +33,9 @@ def explain(net):
 
 def steps(net):
     """Such as ["reduction: mul, sum", "aten::mm"]."""
-    found = re.findall(r"^  (?:fused (.*) -> |call (\S+): )", explain(net), re.MULTILINE)
+    found = re.findall(
+        r"^  (?:fused (.*) -> |(?:call|kernel) (\S+?):? )", explain(net), re.MULTILINE
+    )
     return [fused or call for fused, call in found]
 
 

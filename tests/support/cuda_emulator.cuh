@@ -11,6 +11,7 @@
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
 #define __shared__ static
+#define assert(condition) (has_failed |= !(condition))
 
 struct Index {
   unsigned x, y;
@@ -19,6 +20,7 @@ struct Index {
 static Index gridDim, blockDim, blockIdx, threadIdx;
 static ucontext_t scheduler, threads[1024];
 static bool has_returned[1024];
+static bool has_failed;
 
 static unsigned thread_number() { return threadIdx.y * blockDim.x + threadIdx.x; }
 
@@ -72,9 +74,9 @@ static void call(void (*kernel)(Parameters...)) {
   }(std::index_sequence_for<Parameters...>());
 }
 
-/// `grid` is the blocks along x and y, and then the threads.
-extern "C" void launch(void (*body)(), const long* arguments, const unsigned* grid,
-                       bool has_barriers) {
+/// `grid` is the blocks along x and y, and then the threads. Gives 1 if an assertion failed.
+extern "C" int launch(void (*body)(), const long* arguments, const unsigned* grid,
+                      bool has_barriers) {
   kernel_body = body;
   kernel_arguments = arguments;
   gridDim = {grid[0], grid[1]};
@@ -82,4 +84,5 @@ extern "C" void launch(void (*body)(), const long* arguments, const unsigned* gr
   for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y) {
     for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) run_block(has_barriers);
   }
+  return std::exchange(has_failed, false);
 }

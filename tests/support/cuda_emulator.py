@@ -12,21 +12,26 @@ import torch
 from opbridge import _native
 from opbridge._compiler.importer import Importer
 from opbridge._compiler.roles import Role, Roles
+from opbridge._compiler.writes import find_writes
 
 needs_nvrtc = pytest.mark.skipif(not torch.version.cuda, reason="this PyTorch brings no NVRTC")
 
 
-def _list_kernels(traced, values):
-    """Also gives the traced node behind each of the graph's values."""
-    roles = Roles(traced.graph)
+def list_steps(graph, shape_of):
+    """Also gives the traced node behind each of the graph's values, and the inputs' writes."""
+    roles = Roles(graph)
     importer = Importer(roles, "test")
-    importer.add_nodes(traced.graph.nodes)
-    readers = [node for node, role in roles.items() if role is Role.FOREIGN]
+    importer.add_nodes(graph.nodes)
+    writes = find_writes(graph, roles)
+    readers = [node for node, role in roles.items() if role is Role.FOREIGN and node not in writes]
     roots = dict.fromkeys(roles.root(x) for node in readers for x in node.all_input_nodes)
-    outputs = [importer._ids[root] for root in roots if roles[root] is Role.NATIVE]
-    graph = json.dumps(importer._graph | {"device": "cuda", "outputs": outputs})
-    listing = _native.list_cuda_kernels(graph, [values[node].shape for node in importer.inputs])
-    return json.loads(listing), {number: node for node, number in importer._ids.items()}
+    outputs = [root for root in roots if roles[root] is Role.NATIVE]
+    importer.set_writes(list(map(importer.position_of, writes.values())))
+    described = importer.describe([*outputs, *(write.args[1] for write in writes)])
+    extents = list(map(shape_of, importer.inputs))
+    listing = _native.list_cuda_kernels(json.dumps(described | {"device": "cuda"}), extents)
+    nodes = {number: node for node, number in importer._ids.items()}
+    return json.loads(listing), nodes, writes
 
 
 def _build_for_the_cpu(source, symbols):
@@ -39,19 +44,45 @@ def _build_for_the_cpu(source, symbols):
         return ctypes.CDLL(file.name)
 
 
-def _run(library, kernel, operands, like):
-    results = [torch.empty_strided(y.shape, y.stride(), dtype=y.dtype).fill_(77) for y in like]
+def _run(library, kernel, tensors):
     workspace = torch.full([kernel["workspace_bytes"]], 255, dtype=torch.uint8)
-    fixed = [x.data_ptr() for x in (*operands, *results)] + kernel["sizes"]
+    fixed = [x.data_ptr() for x in tensors] + kernel["sizes"]
     for phase, grid in enumerate(kernel["grids"]):
         numbers = [*fixed, workspace.data_ptr(), kernel["shares"], phase]
-        library.launch(
+        has_failed = library.launch(
             library[f"run_{kernel['symbol']}"],
             (ctypes.c_long * len(numbers))(*numbers),
             (ctypes.c_uint * 4)(*grid),
             "total_along" in kernel["text"],
         )
-    return results
+        if has_failed:
+            raise RuntimeError(f"{kernel['name']}: device-side assert triggered")
+
+
+class _Memory:
+    """A storage for each home, as the plan has. It starts as rubbish, or as eager's input."""
+
+    def __init__(self, values, made, known):
+        self._values, self._made, self._known, self._storages = values, made, known, {}
+
+    def __getitem__(self, number):
+        value = self._values[number]
+        home = value["home"]
+        if home not in self._storages:
+            whole = self._values[home]
+            steps = zip(whole["shape"], whole["strides"], strict=True)
+            count = 1 + sum(max(size - 1, 0) * step for size, step in steps)
+            size = count * getattr(torch, whole["dtype"]).itemsize
+            self._storages[home] = torch.full([size], 77, dtype=torch.uint8).untyped_storage()
+            if home not in self._made:
+                self.fill(home, self._known[home])
+        view = torch.empty(0, dtype=getattr(torch, value["dtype"]))
+        return view.set_(self._storages[home], value["offset"], value["shape"], value["strides"])
+
+    def fill(self, number, tensor):
+        view = self[number]
+        distinct = tuple(slice(None) if step else slice(1) for step in view.stride())
+        view[distinct] = tensor[distinct]
 
 
 class _Recorder(torch.fx.Interpreter):
@@ -63,20 +94,35 @@ class _Recorder(torch.fx.Interpreter):
         return super().call_function(target, args, kwargs)
 
 
-def check_cuda_kernels(traced, inputs, compare):
-    """NVRTC compiles each kernel, and the CPU runs it on eager's values. Returns the kernels."""
+def check_cuda_kernels(traced, inputs, compare, instead=None):
+    """NVRTC compiles each kernel, and the CPU runs them in the memory that the passes gave them.
+
+    Each result is compared with eager's, and then replaced by it. ``instead`` are other inputs for
+    the kernels alone. Returns the kernels.
+    """
     eager = _Recorder(traced, garbage_collect_values=False)
     eager.run(*inputs)
-    listing, nodes = _list_kernels(traced, eager.env)
-    texts = {kernel["symbol"]: kernel["text"] for kernel in listing["kernels"]}
+    placeholders = traced.graph.find_nodes(op="placeholder")
+    values = eager.env | dict(zip(placeholders, instead or (), strict=False))
+    listing, nodes, writes = list_steps(traced.graph, lambda node: values[node].shape)
+    kernels = [step for step in listing["steps"] if "text" in step]
+    texts = {kernel["symbol"]: kernel["text"] for kernel in kernels}
     source = listing["preamble"] + "".join(texts.values())
     assert _native.cuda_image_size(source, 80) > 0
     library = _build_for_the_cpu(source, texts)
-    for kernel in listing["kernels"]:
-        if nodes.keys() >= set(kernel["results"]):  # The others only copy an output.
-            operands, wanted = (
-                [eager.env[nodes[number]] for number in kernel[part]]
-                for part in ("operands", "results")
-            )
-            compare(_run(library, kernel, operands, wanted), wanted, kernel["name"])
-    return listing["kernels"]
+
+    known = {number: values[node] for number, node in nodes.items()}
+    made = {number for step in listing["steps"] for number in step["results"]}
+    memory = _Memory(listing["values"], made, known)
+    for step in listing["steps"]:
+        tensors = [memory[number] for number in step["operands"] + step["results"]]
+        checked = [number for number in step["results"] if number in known]
+        if "text" in step:
+            _run(library, step, tensors)
+            compare([memory[at] for at in checked], [known[at] for at in checked], step["name"])
+        for number in checked:
+            memory.fill(number, known[number])
+    numbers = {node: number for number, node in nodes.items()}
+    for write, target in writes.items():
+        compare([memory[numbers[target]]], [values[write]], f"the write to {target.name}")
+    return kernels

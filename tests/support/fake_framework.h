@@ -13,6 +13,10 @@ class FakeFramework final : public Framework {
   [[nodiscard]] const Host& host() const override { return host_; }
   [[nodiscard]] bool start_gpus() const override { return false; }
 
+  [[nodiscard]] OpFacts facts_of(const std::string& op) const override {
+    refuse("there is no op ", op, ".");
+  }
+
   [[nodiscard]] std::shared_ptr<const BackendStep> step_for(
       const Call& call, const Extents& /*extents*/) const override {
     refuse("there is no op ", call.op, ".");

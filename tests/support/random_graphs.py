@@ -12,7 +12,7 @@ BINARY += [lambda a, b: torch.where(a > 0.123, b, a)]
 EXTENTS = [1, 2, 3, 5, 16, 17, 33, 70]
 
 
-def _view(rng, x):
+def view_of(rng, x):
     axis, other = rng.randrange(x.dim()), rng.randrange(x.dim())
     return rng.choice(
         [
@@ -28,7 +28,7 @@ def _view(rng, x):
     )()
 
 
-def _reduction(rng, x):
+def reduction_of(rng, x):
     axes = rng.sample(range(x.dim()), rng.randint(1, x.dim()))
     keep = rng.random() < 0.6
     choices = [lambda: x.sum(axes, keep) * 0.01, lambda: x.softmax(axes[0])]
@@ -42,7 +42,7 @@ def _reduction(rng, x):
     return rng.choice(choices)()
 
 
-def _pair(rng, x, values):
+def pair_up(rng, x, values):
     def fits(y):
         return all(
             a == b or a == 1 or b == 1 for a, b in zip(x.shape[::-1], y.shape[::-1], strict=False)
@@ -59,15 +59,15 @@ def _step(rng, values, counts):
     if draw < 0.2 or (x.dim() == 0 and draw > 0.6):
         return rng.choice(UNARY)(x)
     if draw < 0.5:
-        return _pair(rng, x, values)
+        return pair_up(rng, x, values)
     if draw < 0.6:
         return rng.choice(
             [x.double, x.float, lambda: x + (counts % 3 > 0), lambda: x * (counts + 1).sum().sign()]
         )()
     if draw < 0.78:
-        return _view(rng, x)
+        return view_of(rng, x)
     if draw < 0.95 or x.dim() not in (2, 3) or x.shape[-2] > 100:
-        return _reduction(rng, x)
+        return reduction_of(rng, x)
     return x @ x.mT * 0.05
 
 

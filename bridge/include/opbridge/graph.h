@@ -12,6 +12,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <map>
 #include <memory>
@@ -23,10 +24,15 @@ namespace opbridge {
 
 class GraphHandle;
 
-/// One set of inputs, weights and outputs, for one thread at a time. Copies are cheap and run
-/// independently.
+/// One set of inputs, weights and outputs, for one thread at a time. Copies run independently:
+/// they share the weights that the graph only reads, and copy those that it writes.
 class __attribute__((visibility("default"))) GraphExecutor {
  public:
+  GraphExecutor(const GraphExecutor& other);
+  GraphExecutor(GraphExecutor&&) = default;
+  GraphExecutor& operator=(GraphExecutor other);
+  ~GraphExecutor() = default;
+
   /// In the order of their positions. Weights are not listed.
   [[nodiscard]] std::vector<std::string> input_names() const;
 
@@ -43,20 +49,33 @@ class __attribute__((visibility("default"))) GraphExecutor {
   /// Uses the very tensors that `other`, an executor of the same graph, has as its weights.
   void share_params(const GraphExecutor& other);
 
+  /// Changes the inputs and weights that the model writes, in place.
   void run();
 
+  /// The model's results, and then a new value for each tensor that it writes.
   [[nodiscard]] std::size_t output_count() const;
-  /// From the latest run. Later runs never change the tensor.
+  /// From the latest run. Later runs never change the tensor. A new value is copied when it is
+  /// first asked for, and that throws if the tensor has been changed again since the run.
   [[nodiscard]] at::Tensor get_output(std::size_t position) const;
 
  private:
   friend class GraphFactory;
   GraphExecutor() = default;
 
+  /// A tensor that the latest run wrote, its version after that, and its copy once there is one.
+  struct Written {
+    at::Tensor tensor;
+    std::int64_t version = 0;
+    at::Tensor copy;
+  };
+
+  void copy_written_weights();
+
   std::shared_ptr<GraphHandle> graph_;
   at::Device device_ = at::kCPU;
   std::vector<at::Tensor> arguments_;
   std::vector<at::Tensor> outputs_;
+  mutable std::vector<Written> written_;
 };
 
 /// A graph, its kernels and its weights. Safe to use from any thread.
@@ -74,7 +93,7 @@ class __attribute__((visibility("default"))) GraphFactory {
   [[nodiscard]] std::string module_name() const;
   [[nodiscard]] std::string graph_json() const;
 
-  /// The tensors that this factory's executors share.
+  /// The tensors that this factory's executors share, or start from if the graph writes them.
   [[nodiscard]] std::map<std::string, at::Tensor> params() const;
 
   /// Its executors get their weights from `load_params`, `share_params` or `set_input`.

@@ -93,6 +93,46 @@ FUNCTION(log10, log10)
 FUNCTION(log1p, log1p)
 FUNCTION(tanh, tanh)
 FUNCTION(erf, erf)
+FUNCTION(sin, sin)
+FUNCTION(cos, cos)
+
+#define FUNCTION_OF_TWO(name)                                     \
+  INLINE float name(float a, float b) { return ::name##f(a, b); } \
+  INLINE double name(double a, double b) { return ::name(a, b); }
+
+FUNCTION_OF_TWO(atan2)
+FUNCTION_OF_TWO(fmod)
+FUNCTION_OF_TWO(pow)
+
+/// The rest of these are for integers. A divisor of 0 gives some number, as it does in PyTorch.
+template <class T>
+INLINE T quotient(T a, T b) {
+  return b == -1 ? static_cast<T>(0UL - a) : a / (b == 0 ? 1 : b);
+}
+
+template <class T>
+INLINE T fmod(T a, T b) {
+  return b == 0 || b == -1 ? 0 : a % b;
+}
+
+template <class T>
+INLINE T pow(T base, T exponent) {
+  if (exponent < 0) return base == 1 || base == -1 ? (exponent % 2 == 0 ? 1 : base) : 0;
+  unsigned long result = 1;
+  for (unsigned long factor = base; exponent != 0; exponent /= 2, factor *= factor) {
+    if (exponent % 2 != 0) result *= factor;
+  }
+  return static_cast<T>(result);
+}
+
+/// An index from the data, as a position on an axis.
+template <bool FromEitherEnd>
+INLINE long position(long index, long extent) {
+  const long at = FromEitherEnd && index < 0 ? index + extent : index;
+  const bool index_is_in_range = at >= 0 && at < extent;
+  assert(index_is_in_range);
+  return index_is_in_range ? at : 0;
+}
 
 template <class T>
 INLINE T abs(T x) {
@@ -177,40 +217,38 @@ INLINE T fold(T a, T b) {
                             : minimum(a, b);
 }
 
-/// Each gives the total of the threads that differ only in that index. The whole block must call.
-template <Fold Kind, int X, int Y, class T>
-INLINE T total_along_x(T value) {
+/// Each gives the total of a team, whose threads differ only in that index. The whole block, which
+/// has at most `Threads`, must call.
+template <Fold Kind, int Threads, class T>
+INLINE T total_along_x(T value, int team, int /*teams*/) {
 #pragma unroll
-  for (int gap = (X < 32 ? X : 32) / 2; gap > 0; gap /= 2) {
-    value = fold<Kind>(value, __shfl_xor_sync(~0U, value, gap));
+  for (int gap = 16; gap > 0; gap /= 2) {
+    if (gap < team) value = fold<Kind>(value, __shfl_xor_sync(~0U, value, gap));
   }
-  if constexpr (X > 32) {
-    __shared__ T warps[Y][X / 32];
-    if (threadIdx.x % 32 == 0) warps[threadIdx.y][threadIdx.x / 32] = value;
+  if (team > 32) {
+    __shared__ T warps[Threads / 32];
+    T* const own = warps + threadIdx.y * (team / 32);
+    if (threadIdx.x % 32 == 0) own[threadIdx.x / 32] = value;
     __syncthreads();
-    value = warps[threadIdx.y][0];
-#pragma unroll
-    for (int warp = 1; warp < X / 32; ++warp) value = fold<Kind>(value, warps[threadIdx.y][warp]);
+    value = own[0];
+    for (int warp = 1; warp < team / 32; ++warp) value = fold<Kind>(value, own[warp]);
     __syncthreads();
   }
   return value;
 }
 
-template <Fold Kind, int X, int Y, class T>
-INLINE T total_along_y(T value) {
-  if constexpr (Y > 1) {
-    __shared__ T all[Y][X];
-    all[threadIdx.y][threadIdx.x] = value;
+template <Fold Kind, int Threads, class T>
+INLINE T total_along_y(T value, int team, int teams) {
+  if (team > 1) {
+    __shared__ T all[Threads];
+    T* const own = all + threadIdx.y * teams + threadIdx.x;
+    *own = value;
     __syncthreads();
-#pragma unroll
-    for (int gap = Y / 2; gap > 0; gap /= 2) {
-      if (threadIdx.y < gap) {
-        all[threadIdx.y][threadIdx.x] = value =
-            fold<Kind>(value, all[threadIdx.y + gap][threadIdx.x]);
-      }
+    for (int gap = team / 2; gap > 0; gap /= 2) {
+      if (threadIdx.y < gap) *own = value = fold<Kind>(value, own[gap * teams]);
       __syncthreads();
     }
-    value = all[0][threadIdx.x];
+    value = all[threadIdx.x];
     __syncthreads();
   }
   return value;

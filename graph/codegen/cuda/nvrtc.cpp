@@ -51,8 +51,8 @@ std::string output_of(void* program, const std::string& what) {
   return bytes;
 }
 
-struct Target {
-  explicit Target(int capability) {
+struct Architecture {
+  explicit Architecture(int capability) {
     int count = 0;
     call_nvrtc("nvrtcGetNumSupportedArchs", &count);
     std::vector<int> known(static_cast<std::size_t>(count));  // In ascending order.
@@ -70,7 +70,7 @@ struct Target {
   std::string option;
 };
 
-std::string compile_one(const std::string& source, const Target& target,
+std::string compile_one(const std::string& source, const Architecture& target,
                         std::span<const char*> options) {
   void* program = nullptr;
   const char* const* none = nullptr;
@@ -89,7 +89,7 @@ std::string compile_one(const std::string& source, const Target& target,
 bool has_nvrtc() { return nvrtc_library() != nullptr; }
 
 std::vector<std::string> compile_cuda(std::span<const std::string> sources, int capability) {
-  const Target target(capability);
+  const Architecture target(capability);
   std::vector<const char*> options{target.option.c_str()};
   options.insert(options.end(), kCudaOptions.begin(), kCudaOptions.end());
   int major = 0;

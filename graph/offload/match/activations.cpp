@@ -5,7 +5,6 @@
 #include <cmath>
 #include <limits>
 #include <map>
-#include <numbers>
 #include <set>
 
 #include "graph/ir/edit.h"
@@ -26,9 +25,9 @@ using Cubic = std::array<double, 4>;
 constexpr Cubic kZero{};
 constexpr Cubic kOne{1};
 constexpr Cubic kX{0, 1};
-constexpr Cubic kHalfX{0, 0.5};
+constexpr Cubic kHalf{0.5};
 
-enum class Curve : std::uint8_t { kNone, kClamp, kSigmoid, kTanh, kErf };
+enum class Curve : std::uint8_t { kNone, kClamp, kTanh, kErf };
 
 /// plain(x) + factor(x) * curve(inner(x))
 struct Form {
@@ -36,55 +35,23 @@ struct Form {
   Cubic factor{};
   Curve curve = Curve::kNone;
   Cubic inner{};
-  double low = 0;
-  double high = 0;
-};
+  double low = -kInfinity;
+  double high = kInfinity;
 
-struct Known {
-  std::string_view name;
-  Kind kind;
-  Form form;
-};
-
-constexpr double kRootTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-
-/// The first that fits is taken. The op of each name has that row's form.
-constexpr Known kKnown[] = {
-    {"relu", Kind::kClamp, {kZero, kOne, Curve::kClamp, kX, 0, kInfinity}},
-    {"relu6", Kind::kClamp, {kZero, kOne, Curve::kClamp, kX, 0, 6}},
-    {"sigmoid", Kind::kSigmoid, {kZero, kOne, Curve::kSigmoid, kX}},
-    {"tanh", Kind::kTanh, {kZero, kOne, Curve::kTanh, kX}},
-    {"silu", Kind::kSilu, {kZero, kX, Curve::kSigmoid, kX}},
-    {"hardswish", Kind::kHardswish, {kZero, {0, 1. / 6}, Curve::kClamp, {3, 1}, 0, 6}},
-    {"hardsigmoid", Kind::kHardsigmoid, {kZero, {1. / 6}, Curve::kClamp, {3, 1}, 0, 6}},
-    {"gelu", Kind::kGelu, {kHalfX, kHalfX, Curve::kErf, {0, 1 / std::numbers::sqrt2}}},
-    {"gelu",
-     Kind::kGeluTanh,
-     {kHalfX, kHalfX, Curve::kTanh, {0, kRootTwoOverPi, 0, kRootTwoOverPi * 0.044715}}},
+  [[nodiscard]] std::optional<double> constant() const {
+    return curve == Curve::kNone && plain == Cubic{plain[0]} ? std::optional(plain[0])
+                                                             : std::nullopt;
+  }
+  /// Whether it is nothing but a clamp of some polynomial.
+  [[nodiscard]] bool is_clamp() const {
+    return curve == Curve::kClamp && plain == kZero && factor == kOne;
+  }
 };
 
 /// Up to the rounding of constants to float32.
 bool agree(const Cubic& a, const Cubic& b) {
   return std::ranges::equal(
       a, b, [](double x, double y) { return std::abs(x - y) <= 2e-7 * std::abs(y); });
-}
-
-std::optional<FoundActivation> name_form(const Form& form) {
-  const auto has_shape_of = [&](const Form& other) {
-    return form.curve == other.curve && agree(form.plain, other.plain) &&
-           agree(form.factor, other.factor) && agree(form.inner, other.inner);
-  };
-  const auto found = [&](std::string_view name, Kind kind) {
-    return FoundActivation{name,
-                           {kind, static_cast<float>(form.low), static_cast<float>(form.high)}};
-  };
-  for (const Known& known : kKnown) {
-    if (has_shape_of(known.form) && form.low == known.form.low && form.high == known.form.high) {
-      return found(known.name, known.kind);
-    }
-  }
-  if (has_shape_of(kKnown[0].form) && form.low < form.high) return found("clip", Kind::kClamp);
-  return std::nullopt;
 }
 
 std::optional<Cubic> times(const Cubic& a, const Cubic& b) {
@@ -122,34 +89,94 @@ std::optional<Form> plus(Form a, Form b) {
   return a;
 }
 
-/// An op of one tensor, whose other arguments are numbers.
-std::optional<Form> apply(std::string_view op, const Call& call, const Form& x) {
+/// The maximum or the minimum of a form and a constant.
+std::optional<Form> bounded(Form x, const Form& limit, bool is_maximum) {
+  const std::optional<double> bound = limit.constant();
+  if (x.curve == Curve::kNone) x = {kZero, kOne, Curve::kClamp, x.plain};
+  if (!bound || !x.is_clamp() || !(x.low < *bound && *bound < x.high)) return std::nullopt;
+  (is_maximum ? x.low : x.high) = *bound;
+  return x;
+}
+
+std::optional<Form> curved(Primitive function, const Form& x) {
   if (x.curve != Curve::kNone) return std::nullopt;
-  const auto number = [&](std::string_view name, double absent) {
-    const Attribute* given = call.find(name);
-    if (given == nullptr || given->as<std::monostate>() != nullptr) return absent;
-    return given->number().value_or(std::nan(""));
+  // The sigmoid of u is (1 + tanh(u / 2)) / 2.
+  if (function == Primitive::kSigmoid)
+    return Form{kHalf, kHalf, Curve::kTanh, *times(x.plain, kHalf)};
+  return Form{kZero, kOne, function == Primitive::kTanh ? Curve::kTanh : Curve::kErf, x.plain};
+}
+
+std::optional<Form> arithmetic(Primitive op, const Form& a, const Form& b) {
+  const auto is_modest = [](const Form& form) {
+    return !form.constant() ||
+           (std::abs(*form.constant()) <= kLargestConstant && form.constant() != 0);
   };
-  const auto curve = [&](Curve kind, double low = 0, double high = 0) {
-    return Form{kZero, kOne, kind, x.plain, low, high};
-  };
-  if (op == "pow" && number("exponent", 0) == 2) return times(x, x);
-  if (op == "pow" && number("exponent", 0) == 3) {
-    const std::optional<Form> square = times(x, x);
-    return square ? times(*square, x) : std::nullopt;
+  if (!is_modest(a) || !is_modest(b)) return std::nullopt;
+  if (op == Primitive::kAdd) return plus(a, b);
+  if (op == Primitive::kMultiply) return times(a, b);
+  return b.constant() ? times(a, Form{{1 / *b.constant()}}) : std::nullopt;
+}
+
+/// Empty if the formula, with these for its operands, is no Form.
+std::optional<Form> form_of(const Expr& formula, std::span<const Form> operands) {
+  using enum Primitive;
+  std::vector<Form> inputs;
+  for (const Expr& input : formula.inputs()) {
+    const std::optional<Form> form = form_of(input, operands);
+    if (!form) return std::nullopt;
+    inputs.push_back(*form);
   }
-  if (op == "tanh") return curve(Curve::kTanh);
-  if (op == "erf") return curve(Curve::kErf);
-  if (op == "relu") return curve(Curve::kClamp, 0, kInfinity);
-  if (op == "hardtanh") return curve(Curve::kClamp, number("min_val", -1), number("max_val", 1));
-  if (op.starts_with("clamp")) {
-    return curve(Curve::kClamp, number("min", -kInfinity), number("max", kInfinity));
+  switch (const Primitive op = formula.primitive()) {
+    case kOperand:
+      return operands[formula.position()];
+    case kConstant:
+      return Form{{formula.number()}};
+    case kAdd:
+    case kMultiply:
+    case kDivide:
+      return arithmetic(op, inputs[0], inputs[1]);
+    case kMaximum:
+    case kMinimum:
+      return bounded(inputs[0], inputs[1], op == kMaximum);
+    case kSigmoid:
+    case kTanh:
+    case kErf:
+      return curved(op, inputs[0]);
+    default:
+      return std::nullopt;
   }
-  const Known* known = std::ranges::find(kKnown, op, &Known::name);
-  if (known == std::end(kKnown) || x.plain != kX) return std::nullopt;
-  const Attribute* approximate = call.find("approximate");
-  if (approximate != nullptr && *approximate->as<std::string>() == "tanh") ++known;
-  return known->form;
+}
+
+std::vector<std::pair<Kind, Form>> list_curves() {
+  using namespace formulas;
+  const Expr x = Expr::operand(0);
+  const std::pair<Kind, Expr> curves[] = {{Kind::kSigmoid, call(Primitive::kSigmoid, x)},
+                                          {Kind::kTanh, call(Primitive::kTanh, x)},
+                                          {Kind::kSilu, silu(x)},
+                                          {Kind::kHardswish, hardswish(x)},
+                                          {Kind::kHardsigmoid, hardsigmoid(x)},
+                                          {Kind::kGelu, gelu(x)},
+                                          {Kind::kGeluTanh, gelu_tanh(x)}};
+  std::vector<std::pair<Kind, Form>> forms;
+  for (const auto& [kind, formula] : curves)
+    forms.emplace_back(kind, form_of(formula, std::array{Form{kX}}).value());
+  return forms;
+}
+
+std::optional<cpu::Activation> recognise(const Form& form) {
+  if (form.is_clamp() && form.inner == kX) {
+    return cpu::Activation{Kind::kClamp, static_cast<float>(form.low),
+                           static_cast<float>(form.high)};
+  }
+  static const std::vector<std::pair<Kind, Form>> kCurves = list_curves();
+  for (const auto& [kind, known] : kCurves) {
+    if (form.curve == known.curve && form.low == known.low && form.high == known.high &&
+        agree(form.plain, known.plain) && agree(form.factor, known.factor) &&
+        agree(form.inner, known.inner)) {
+      return cpu::Activation{kind};
+    }
+  }
+  return std::nullopt;
 }
 
 /// Follows a value through pointwise nodes, and keeps each result as a formula in it.
@@ -170,20 +197,16 @@ class Walk {
       if (!form) break;
       base = node.results[0];
       forms_[base] = *form;
-      if (std::optional<FoundActivation> found = name_form(*form); found && waiting_.empty()) {
-        longest = std::move(found);
-        longest->nodes = nodes;
-      }
+      const std::optional<cpu::Activation> found = recognise(*form);
+      if (found && waiting_.empty()) longest = {*found, nodes};
     }
     return longest;
   }
 
  private:
   [[nodiscard]] std::optional<Form> operand(const Node& node, std::size_t at) const {
-    if (const std::optional<double> number = scalar_operand(graph_, node, at)) {
-      const bool is_modest = std::abs(*number) <= kLargestConstant && *number != 0;
-      return is_modest ? std::optional(Form{{*number}}) : std::nullopt;
-    }
+    if (const std::optional<double> number = scalar_operand(graph_, node, at))
+      return Form{{*number}};
     const auto* tensor = node.match()->operands[at].as<Attribute::Tensor>();
     if (tensor == nullptr) return std::nullopt;
     const Value& value = graph_.values[node.operands[tensor->position]];
@@ -196,19 +219,16 @@ class Walk {
   }
 
   [[nodiscard]] std::optional<Form> evaluate(const Node& node) const {
-    if (node.match() == nullptr || node.match()->operands.empty()) return std::nullopt;
-    const std::string_view op = aten_name(node);
-    const std::optional<Form> a = operand(node, 0);
-    if (!a) return std::nullopt;
-    if (op != "add" && op != "mul" && op != "div") {
-      return node.operands.size() == 1 ? apply(op, std::get<Call>(node.work), *a) : std::nullopt;
+    const Match* match = node.match();
+    if (match == nullptr || !match->is_pointwise()) return std::nullopt;
+    std::vector<Form> operands;
+    for (std::size_t at = 0; at < match->operands.size(); ++at) {
+      const std::optional<Form> form = operand(node, at);
+      if (!form) return std::nullopt;
+      operands.push_back(*form);
     }
-    const std::optional<Form> b = operand(node, 1);
-    if (!b || node.match()->operands.size() != 2) return std::nullopt;
-    if (op == "add") return plus(*a, *b);
-    if (op == "mul") return times(*a, *b);
-    const std::optional<double> divisor = scalar_operand(graph_, node, 1);
-    return divisor ? times(*a, Form{{1 / *divisor}}) : std::nullopt;
+    const std::optional<Form> form = form_of(match->row->formula, operands);
+    return form && !form->constant() ? form : std::nullopt;
   }
 
   const Graph& graph_;
@@ -219,14 +239,6 @@ class Walk {
 };
 
 }  // namespace
-
-std::vector<std::string_view> activation_names() {
-  std::vector<std::string_view> names{"clip"};
-  for (const Known& known : kKnown) {
-    if (known.name != names.back()) names.push_back(known.name);
-  }
-  return names;
-}
 
 std::optional<FoundActivation> find_activation(const Graph& graph, const Uses& uses, ValueId base) {
   return Walk(graph, uses).from(base);
@@ -243,14 +255,6 @@ std::optional<double> scalar_operand(const Graph& graph, const Node& node, std::
   if (value.dtype == DType::kFloat32) return *static_cast<const float*>(value.constant->data);
   if (value.dtype == DType::kFloat64) return *static_cast<const double*>(value.constant->data);
   return std::nullopt;
-}
-
-std::string_view aten_name(const Node& node) {
-  constexpr std::string_view kSpace = "aten::";
-  const auto* call = std::get_if<Call>(&node.work);
-  if (call == nullptr || !call->op.starts_with(kSpace)) return {};
-  const std::string_view name = std::string_view(call->op).substr(kSpace.size());
-  return name.substr(0, name.find('.'));
 }
 
 }  // namespace opbridge

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <optional>
-#include <string_view>
 #include <vector>
 
 #include "graph/ir/uses.h"
@@ -11,13 +10,10 @@
 namespace opbridge {
 
 struct FoundActivation {
-  std::string_view name;
   cpu::Activation activation;
   /// Positions in the graph, in order. Only the last one's result is read by anything else.
   std::vector<std::size_t> nodes;
 };
-
-[[nodiscard]] std::vector<std::string_view> activation_names();
 
 /// The longest activation that is the only use of `base`. Its result holds each element in the
 /// place where `base` holds it.
@@ -27,8 +23,5 @@ struct FoundActivation {
 /// The number that an operand of a node's match is throughout, if that is known.
 [[nodiscard]] std::optional<double> scalar_operand(const Graph& graph, const Node& node,
                                                    std::size_t operand);
-
-/// The name of a call's op without its namespace and overload, or nothing if it is not ATen's.
-[[nodiscard]] std::string_view aten_name(const Node& node);
 
 }  // namespace opbridge

@@ -1,6 +1,7 @@
 #include "graph/offload/match/chain.h"
 
 #include "graph/ir/edit.h"
+#include "graph/ir/match.h"
 #include "graph/offload/match/activations.h"
 #include "graph/offload/match/roots.h"
 
@@ -19,10 +20,10 @@ bool add_sum(const Graph& graph, const Uses& uses, Chain& chain) {
   Composite& composite = chain.composite;
   Value& result = composite.results[0];
   const std::optional<std::size_t> reader = uses.sole_reader(result.base);
-  if (!reader || composite.find("residual") != nullptr) return false;
+  if (!reader || composite.find(Role::kResidual) != nullptr) return false;
   const Node& node = graph.nodes[*reader];
-  if (node.match() == nullptr || aten_name(node) != "add" || node.operands.size() != 2 ||
-      node.match()->operands.size() != 2) {
+  if (node.match() == nullptr || !node.match()->is_binary(Primitive::kAdd) ||
+      node.operands.size() != 2) {
     return false;
   }
   const std::size_t own = matched_tensor(graph, node, 0)->base == result.base ? 0 : 1;
@@ -31,14 +32,13 @@ bool add_sum(const Graph& graph, const Uses& uses, Chain& chain) {
   std::optional<Value> placed = in_axes_of(result, view, sum);
   if (!covers_base(graph, view) || !placed || sum.dtype != result.dtype) return false;
 
-  const bool takes_bias = is_layer(composite) && composite.find("bias") == nullptr;
+  const bool takes_bias = is_layer(composite) && composite.find(Role::kBias) == nullptr;
   const std::optional<Value> bias =
       takes_bias ? per_channel(graph, node, 1 - own, view, result) : std::nullopt;
   const std::optional<Value> addend =
       bias ? bias : in_axes_of(result, view, *matched_tensor(graph, node, 1 - own));
   if (!addend) return false;
-  composite.add(graph, bias ? "bias" : "residual", *addend);
-  composite.name += bias ? "_bias" : "_add";
+  composite.add(graph, bias ? Role::kBias : Role::kResidual, *addend);
   result = std::move(*placed);
   chain.nodes.push_back(*reader);
   return true;
@@ -49,14 +49,7 @@ bool add_activation(const Graph& graph, const Uses& uses, Chain& chain) {
   const std::optional<FoundActivation> found =
       find_activation(graph, uses, composite.results[0].base);
   if (!found) return false;
-  const cpu::Activation& activation = composite.activation = found->activation;
-  composite.name.append("_").append(found->name);
-  if (found->name == "clip") {
-    composite.attributes["a_min"] = {activation.low};
-    composite.attributes["a_max"] = {activation.high};
-  }
-  if (activation.kind == cpu::Activation::Kind::kGeluTanh)
-    composite.attributes["approximate"] = {1};
+  composite.activation = found->activation;
   chain.nodes.insert(chain.nodes.end(), found->nodes.begin(), found->nodes.end());
   composite.results[0].base = graph.nodes[chain.nodes.back()].results[0];
   return true;

@@ -4,23 +4,20 @@
 
 #include "graph/ir/edit.h"
 #include "graph/ir/match.h"
-#include "graph/offload/match/activations.h"
-#include "kernels/base/error.h"
 
 namespace opbridge {
 namespace {
 
-using Numbers = std::vector<double>;
-
 /// Empty unless it is a constant number, or a list of them.
-std::optional<Numbers> numbers_of(const Attribute& attribute) {
+std::optional<std::vector<std::int64_t>> integers_of(const Attribute& attribute) {
   const auto* items = attribute.as<Attribute::List>();
-  Numbers numbers;
+  std::vector<std::int64_t> integers;
   for (const Attribute& item : items != nullptr ? *items : Attribute::List{attribute}) {
     if (!item.number()) return std::nullopt;
-    numbers.push_back(*item.number());
+    integers.push_back(item.as<double>() != nullptr ? 0
+                                                    : static_cast<std::int64_t>(*item.number()));
   }
-  return numbers;
+  return integers;
 }
 
 /// Each method for an op returns false if the call is a case that it does not describe.
@@ -30,23 +27,34 @@ class RootReader {
       : graph_(graph), node_(node), call_(std::get<Call>(node.work)) {}
 
   bool read() {
-    const std::string_view op = aten_name(node_);
-    if (op == "convolution") return convolution();
-    if (call_.op == "aten::mm" || call_.op == "aten::addmm") return dense();
-    if (call_.op == "aten::bmm") return matrices("batch_matmul", "self");
-    if (op == "max_pool2d" || op == "max_pool2d_with_indices") return max_pool();
-    if (op == "_scaled_dot_product_flash_attention_for_cpu") return attention();
-    return any_op();
+    switch (call_.traits->root) {
+      case OpTraits::Root::kConvolution:
+        return convolution(composite.root.emplace<Convolution>());
+      case OpTraits::Root::kDense:
+        composite.root = Dense{};
+        return is_absent("mat1") ? matrices("self") : matrices("mat1") && addend();
+      case OpTraits::Root::kBatchMatmul:
+        composite.root = BatchMatmul{};
+        return matrices("self");
+      case OpTraits::Root::kMaxPool:
+        return max_pool(composite.root.emplace<MaxPool>());
+      case OpTraits::Root::kAttention:
+        return attention(composite.root.emplace<Attention>());
+      default:
+        return other_op();
+    }
   }
 
-  Composite root;
+  Composite composite;
 
  private:
+  using Integers = std::vector<std::int64_t>;
+
   [[nodiscard]] const Value* tensor(std::string_view argument) const {
     const Attribute* given = call_.find(argument);
     const auto* found = given == nullptr ? nullptr : given->as<Attribute::Tensor>();
-    return found == nullptr || found->written ? nullptr
-                                              : &graph_.values[node_.operands[found->position]];
+    return found == nullptr || found->whole ? nullptr
+                                            : &graph_.values[node_.operands[found->position]];
   }
 
   [[nodiscard]] bool is_absent(std::string_view argument) const {
@@ -58,83 +66,81 @@ class RootReader {
     return is_absent(argument) || call_.find(argument)->number() == number;
   }
 
-  bool operand(std::string role, std::string_view argument) {
+  bool operand(Role role, std::string_view argument) {
     const Value* value = tensor(argument);
-    if (value != nullptr) root.add(graph_, std::move(role), *value);
+    if (value != nullptr) composite.add(graph_, role, *value);
     return value != nullptr;
   }
 
   /// One number stands for `count` of them, and none for `absent`.
-  bool attribute(const std::string& name, std::string_view argument, std::size_t count,
-                 const Numbers& absent = {}) {
-    std::optional<Numbers> numbers =
-        is_absent(argument) ? Numbers() : numbers_of(*call_.find(argument));
-    if (!numbers) return false;
-    if (numbers->empty()) numbers = absent;
-    if (numbers->size() == 1) numbers = Numbers(count, numbers->front());
-    return (root.attributes[name] = *numbers).size() == count;
+  bool integers(Integers& list, std::string_view argument, std::size_t count,
+                const Integers& absent = {}) const {
+    const std::optional<Integers> given =
+        is_absent(argument) ? Integers() : integers_of(*call_.find(argument));
+    if (!given) return false;
+    list = given->empty() ? absent : *given;
+    if (list.size() == 1) list = Integers(count, list.front());
+    return list.size() == count;
   }
 
-  bool convolution() {
-    if (!operand("data", "input") || !operand("weight", "weight")) return false;
+  bool convolution(Convolution& root) {
+    if (!operand(Role::kData, "input") || !operand(Role::kWeight, "weight")) return false;
     const std::size_t axes = tensor("input")->shape.size() - 2;
-    root.name = concat("conv", axes, operand("bias", "bias") ? "d_bias" : "d");
-    return is_absent_or("transposed", 0) && attribute("strides", "stride", axes) &&
-           attribute("padding", "padding", axes) && attribute("dilation", "dilation", axes) &&
-           attribute("groups", "groups", 1);
+    operand(Role::kBias, "bias");
+    Integers groups;
+    if (!integers(groups, "groups", 1)) return false;
+    root.groups = groups[0];
+    return is_absent_or("transposed", 0) && integers(root.strides, "stride", axes) &&
+           integers(root.padding, "padding", axes) && integers(root.dilation, "dilation", axes);
   }
 
-  bool matrices(std::string name, std::string_view left) {
-    root.name = std::move(name);
-    if (!operand("data", left) || tensor("mat2") == nullptr) return false;
-    root.add(graph_, "weight", transposed(*tensor("mat2")));
+  bool matrices(std::string_view left) {
+    if (!operand(Role::kData, left) || tensor("mat2") == nullptr) return false;
+    composite.add(graph_, Role::kWeight, transposed(*tensor("mat2")));
     return true;
   }
 
-  bool dense() {
-    if (call_.op == "aten::mm") return matrices("dense", "self");
-    const Value* addend = tensor("self");
+  bool addend() {
+    const Value* given = tensor("self");
     const Sizes& shape = graph_.values[node_.results[0]].shape;
-    if (!matrices("dense_bias", "mat1") || !is_absent_or("alpha", 1) || !is_absent_or("beta", 1) ||
-        addend == nullptr || addend->shape.empty() || addend->shape.back() != shape[1]) {
+    if (!is_absent_or("alpha", 1) || !is_absent_or("beta", 1) || given == nullptr ||
+        given->shape.empty() || given->shape.back() != shape[1]) {
       return false;
     }
     // Tracing lets an addend enlarge the product, which ATen will refuse.
     if (shape != Sizes{tensor("mat1")->shape[0], tensor("mat2")->shape[1]}) return false;
-    if (addend->shape.size() == 2 && addend->shape[0] != 1 && addend->strides[0] != 0) {
-      root.name = "dense_add";
-      return addend->shape[0] == shape[0] && operand("residual", "self");
+    if (given->shape.size() == 2 && given->shape[0] != 1 && given->strides[0] != 0) {
+      return given->shape[0] == shape[0] && operand(Role::kResidual, "self");
     }
-    root.add(graph_, "bias",
-             {addend->dtype, {shape[1]}, {addend->strides.back()}, addend->base, addend->offset});
+    composite.add(graph_, Role::kBias,
+                  {given->dtype, {shape[1]}, {given->strides.back()}, given->base, given->offset});
     return true;
   }
 
-  bool max_pool() {
-    root.name = "max_pool2d";
-    return operand("data", "self") && tensor("self")->shape.size() == 4 &&
-           attribute("pool_size", "kernel_size", 2) &&
-           attribute("strides", "stride", 2, root.attributes["pool_size"]) &&
-           attribute("padding", "padding", 2, {0}) && attribute("dilation", "dilation", 2, {1}) &&
-           attribute("ceil_mode", "ceil_mode", 1, {0});
+  bool max_pool(MaxPool& root) {
+    root.ceil_mode = !is_absent_or("ceil_mode", 0);
+    return operand(Role::kData, "self") && tensor("self")->shape.size() == 4 &&
+           integers(root.size, "kernel_size", 2) &&
+           integers(root.strides, "stride", 2, root.size) &&
+           integers(root.padding, "padding", 2, {0}) && integers(root.dilation, "dilation", 2, {1});
   }
 
-  bool attention() {
-    root.name = "attention";
-    return operand("query", "query") && operand("key", "key") && operand("value", "value") &&
-           (is_absent("attn_mask") || operand("mask", "attn_mask")) &&
-           is_absent_or("dropout_p", 0) && attribute("is_causal", "is_causal", 1, {0}) &&
-           (is_absent("scale") || attribute("scale", "scale", 1));
+  bool attention(Attention& root) {
+    root.is_causal = !is_absent_or("is_causal", 0);
+    if (!is_absent("scale")) root.scale = call_.find("scale")->number();
+    return operand(Role::kQuery, "query") && operand(Role::kKey, "key") &&
+           operand(Role::kValue, "value") &&
+           (is_absent("attn_mask") || operand(Role::kMask, "attn_mask")) &&
+           is_absent_or("dropout_p", 0) && (is_absent("scale") || root.scale);
   }
 
-  bool any_op() {
-    root.name = call_.op;
+  bool other_op() {
+    composite.root = OtherOp{call_};
+    for (const ValueId id : node_.operands)
+      composite.add(graph_, Role::kArgument, graph_.values[id]);
     return std::ranges::all_of(call_.arguments, [&](const auto& argument) {
       const auto& [name, given] = argument;
-      if (is_absent(name) || operand(name, name)) return true;
-      const std::optional<Numbers> numbers = numbers_of(given);
-      if (numbers) root.attributes[name] = *numbers;
-      return numbers.has_value();
+      return is_absent(name) || tensor(name) != nullptr || integers_of(given).has_value();
     });
   }
 
@@ -154,9 +160,9 @@ std::optional<Composite> find_root(const Graph& graph, const Uses& uses, const N
   }
   RootReader reader(graph, node);
   if (!reader.read()) return std::nullopt;
-  Composite& root = reader.root;
+  Composite& root = reader.composite;
   root.device = graph.device;
-  const Value* data = root.find("data");
+  const Value* data = root.find(Role::kData);
   root.data_is_saved = data != nullptr && uses.is_output(data->base);
   for (std::size_t at = 0; at < node.results.size(); ++at) {
     if (at != 0 && uses.count(node.results[at]) == 0) continue;
@@ -166,14 +172,12 @@ std::optional<Composite> find_root(const Graph& graph, const Uses& uses, const N
   return std::move(root);
 }
 
-bool is_layer(const Composite& root) {
-  return root.name.starts_with("conv") || root.name.starts_with("dense");
-}
+bool is_layer(const Composite& root) { return root.is<Convolution>() || root.is<Dense>(); }
 
 bool has_own_weights(const Composite& root, const Uses& uses) {
-  return is_layer(root) && root.is_cpu_float32() && !root.position("weight") &&
-         !root.position("bias") && !root.position("residual") &&
-         uses.count(root.find("weight")->base) == 1;
+  return is_layer(root) && root.is_cpu_float32() && !root.position(Role::kWeight) &&
+         !root.position(Role::kBias) && !root.position(Role::kResidual) &&
+         uses.count(root.find(Role::kWeight)->base) == 1;
 }
 
 std::optional<Value> per_channel(const Graph& graph, const Node& node, std::size_t operand,
@@ -181,19 +185,14 @@ std::optional<Value> per_channel(const Graph& graph, const Node& node, std::size
   const Value* given = matched_tensor(graph, node, operand);
   if (given == nullptr) return std::nullopt;
   Value vector{given->dtype, {layer.shape[1]}, {0}, given->base, given->offset};
-  const Sizes strides = operand_strides(graph, node, operand);
-  for (std::size_t axis = 0; axis < strides.size(); ++axis) {
-    if (strides[axis] == 0) continue;
-    if (view.shape[axis] != layer.shape[1] || view.strides[axis] != layer.strides[1])
+  if (given->shape.size() > view.shape.size()) return std::nullopt;
+  for (std::size_t back = 1; back <= given->shape.size(); ++back) {
+    if (given->shape.end()[-back] == 1 || given->strides.end()[-back] == 0) continue;
+    if (view.shape.end()[-back] != layer.shape[1] || view.strides.end()[-back] != layer.strides[1])
       return std::nullopt;
-    vector.strides[0] = strides[axis];
+    vector.strides[0] = given->strides.end()[-back];
   }
   return vector;
-}
-
-const Value* matched_tensor(const Graph& graph, const Node& node, std::size_t operand) {
-  const auto* tensor = node.match()->operands[operand].as<Attribute::Tensor>();
-  return tensor == nullptr ? nullptr : &graph.values[node.operands[tensor->position]];
 }
 
 }  // namespace opbridge

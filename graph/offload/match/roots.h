@@ -1,4 +1,4 @@
-// The ops that composites start from, under the names that backends know them by.
+// The ops that composites start from.
 #pragma once
 
 #include <optional>
@@ -9,7 +9,7 @@
 namespace opbridge {
 
 /// The composite that a node is by itself, such as `conv2d_bias`. Any other pure call whose
-/// arguments are tensors and numbers is a composite with its op's name. Results that nothing reads,
+/// arguments are tensors and numbers is an OtherOp. Results that nothing reads,
 /// after the first, are left out.
 [[nodiscard]] std::optional<Composite> find_root(const Graph& graph, const Uses& uses,
                                                  const Node& node);
@@ -27,9 +27,5 @@ namespace opbridge {
 [[nodiscard]] std::optional<Value> per_channel(const Graph& graph, const Node& node,
                                                std::size_t operand, const Value& view,
                                                const Value& layer);
-
-/// The tensor that is one of the operands of a node's match, or null.
-[[nodiscard]] const Value* matched_tensor(const Graph& graph, const Node& node,
-                                          std::size_t operand);
 
 }  // namespace opbridge

@@ -17,15 +17,15 @@ class EpilogueSource {
  public:
   /// Whether a bias that is not constant lies as the kernels read it.
   [[nodiscard]] static bool can_read(const Composite& composite) {
-    const Value* bias = composite.find("bias");
+    const Value* bias = composite.find(Role::kBias);
     return bias == nullptr || bias->constant || bias->strides[0] == 1 || bias->shape[0] == 1;
   }
 
   explicit EpilogueSource(const Composite& composite)
-      : live_bias_(composite.position("bias")),
-        residual_(composite.position("residual")),
+      : live_bias_(composite.position(Role::kBias)),
+        residual_(composite.position(Role::kResidual)),
         activation_(composite.activation) {
-    const Value* bias = composite.find("bias");
+    const Value* bias = composite.find(Role::kBias);
     if (bias != nullptr && bias->constant) bias_ = floats_of(*bias);
   }
 

@@ -34,14 +34,15 @@ std::vector<float> taps_first(Value weight) {
 /// The part of a convolution or a pooling that is known before a run.
 class Sliding {
  public:
-  Sliding(const Composite& composite, const std::vector<std::int64_t>& kernel)
+  template <class Root>
+  Sliding(const Composite& composite, const Root& root, const std::vector<std::int64_t>& kernel)
       : epilogue_(composite) {
     for (std::size_t axis = 0; axis < kernel.size(); ++axis) {
       cpu::Slide& slide = axis + 1 == kernel.size() ? windows_.across : windows_.down;
       slide = {.kernel = kernel[axis],
-               .stride = composite.integers("strides")[axis],
-               .dilation = composite.integers("dilation")[axis],
-               .padding = composite.integers("padding")[axis]};
+               .stride = root.strides[axis],
+               .dilation = root.dilation[axis],
+               .padding = root.padding[axis]};
     }
   }
 
@@ -71,21 +72,22 @@ class Sliding {
   EpilogueSource epilogue_;
 };
 
-class Convolution final : public BackendStep {
+class ConvolutionStep final : public BackendStep {
  public:
   static bool accepts(const Composite& composite) {
-    const Value& weight = *composite.find("weight");
-    if (!can_run(composite) || !weight.constant) return false;
-    const std::int64_t groups = composite.integers("groups")[0];
+    const Value& weight = *composite.find(Role::kWeight);
+    if (!can_run(composite) || !weight.constant || weight.shape.size() > 4) return false;
+    const std::int64_t groups = composite.as<Convolution>().groups;
     return groups == 1 || (extent(weight, 0) == groups && extent(weight, 1) == 1);
   }
 
-  Convolution(const Composite& composite, const Host& host)
+  ConvolutionStep(const Composite& composite, const Host& host)
       : machine_(host),
-        sliding_(composite, evaluate(std::span(composite.find("weight")->shape).subspan(2), {})),
-        channels_(extent(*composite.find("weight"), 0)) {
-    std::vector<float> taps = taps_first(*composite.find("weight"));
-    if (composite.integers("groups")[0] == 1) {
+        sliding_(composite, composite.as<Convolution>(),
+                 evaluate(std::span(composite.find(Role::kWeight)->shape).subspan(2), {})),
+        channels_(extent(*composite.find(Role::kWeight), 0)) {
+    std::vector<float> taps = taps_first(*composite.find(Role::kWeight));
+    if (composite.as<Convolution>().groups == 1) {
       packed_.emplace(machine_, cpu::Matrix{taps.data(), channels_}, std::ssize(taps) / channels_,
                       channels_);
     } else {
@@ -102,7 +104,7 @@ class Convolution final : public BackendStep {
   }
 
  private:
-  friend class SeparableConvolution;
+  friend class SeparableConvolutionStep;
 
   cpu::Machine machine_;
   Sliding sliding_;
@@ -112,15 +114,15 @@ class Convolution final : public BackendStep {
 };
 
 /// A depthwise convolution, with a 1x1 convolution before it, after it, or both.
-class SeparableConvolution final : public BackendStep {
+class SeparableConvolutionStep final : public BackendStep {
  public:
   static std::shared_ptr<const BackendStep> join(const std::shared_ptr<const BackendStep>& first,
                                                  const std::shared_ptr<const BackendStep>& second,
                                                  const Value& between) {
-    const Layer earlier = std::dynamic_pointer_cast<const Convolution>(first);
-    const Layer later = std::dynamic_pointer_cast<const Convolution>(second);
-    const auto* pair = dynamic_cast<const SeparableConvolution*>(first.get());
-    const auto joined = std::make_shared<SeparableConvolution>();
+    const Layer earlier = std::dynamic_pointer_cast<const ConvolutionStep>(first);
+    const Layer later = std::dynamic_pointer_cast<const ConvolutionStep>(second);
+    const auto* pair = dynamic_cast<const SeparableConvolutionStep*>(first.get());
+    const auto joined = std::make_shared<SeparableConvolutionStep>();
     if (pair != nullptr && !pair->after_ && is_pointwise(later)) {
       *joined = *pair;
       joined->after_ = later;
@@ -147,7 +149,7 @@ class SeparableConvolution final : public BackendStep {
   }
 
  private:
-  using Layer = std::shared_ptr<const Convolution>;
+  using Layer = std::shared_ptr<const ConvolutionStep>;
 
   static bool is_depthwise(const Layer& layer) { return layer && !layer->packed_; }
 
@@ -167,14 +169,15 @@ class SeparableConvolution final : public BackendStep {
   Layer after_;
 };
 
-class MaxPool final : public BackendStep {
+class MaxPoolStep final : public BackendStep {
  public:
   static bool accepts(const Composite& composite) {
     return can_run(composite) && composite.results.size() == 1;
   }
 
-  MaxPool(const Composite& composite, const Host& host)
-      : machine_(host), sliding_(composite, composite.integers("pool_size")) {}
+  MaxPoolStep(const Composite& composite, const Host& host)
+      : machine_(host),
+        sliding_(composite, composite.as<MaxPool>(), composite.as<MaxPool>().size) {}
 
   void run(Tensors operands, Tensors results, std::span<Buffer> /*returned*/) const override {
     cpu::max_pool(machine_, sliding_(operands, results[0]));
@@ -186,15 +189,15 @@ class MaxPool final : public BackendStep {
 };
 
 /// A dense layer, or a batch of products.
-class Product final : public BackendStep {
+class ProductStep final : public BackendStep {
  public:
   static bool accepts(const Composite& composite) {
     return can_run(composite) && has_contiguous_rows(&composite.results[0]) &&
-           has_contiguous_rows(composite.find("residual"));
+           has_contiguous_rows(composite.find(Role::kResidual));
   }
 
-  Product(const Composite& composite, const Host& host) : machine_(host), epilogue_(composite) {
-    const Value& weight = *composite.find("weight");
+  ProductStep(const Composite& composite, const Host& host) : machine_(host), epilogue_(composite) {
+    const Value& weight = *composite.find(Role::kWeight);
     if (!weight.constant) return;
     const std::vector<std::int64_t> strides = evaluate(weight.strides, {});
     const cpu::Matrix matrix = right_operand(weight.constant->data, strides);
@@ -243,13 +246,13 @@ class Product final : public BackendStep {
   std::shared_ptr<const void> owner_;
 };
 
-class Attention final : public BackendStep {
+class AttentionStep final : public BackendStep {
  public:
   static bool accepts(const Composite& composite) {
-    const Sizes& queries = composite.find("query")->shape;
-    const Sizes& keys = composite.find("key")->shape;
-    const Value* mask = composite.find("mask");
-    if (!can_run(composite) || queries.size() != 4 || keys != composite.find("value")->shape ||
+    const Sizes& queries = composite.find(Role::kQuery)->shape;
+    const Sizes& keys = composite.find(Role::kKey)->shape;
+    const Value* mask = composite.find(Role::kMask);
+    if (!can_run(composite) || queries.size() != 4 || keys != composite.find(Role::kValue)->shape ||
         keys[0] != queries[0] || (mask != nullptr && mask->shape.back() != keys[2])) {
       return false;
     }
@@ -262,18 +265,16 @@ class Attention final : public BackendStep {
            });
   }
 
-  Attention(const Composite& composite, const Host& host)
-      : machine_(host), is_causal_(composite.integers("is_causal")[0] != 0) {
-    if (composite.attributes.contains("scale")) scale_ = composite.attributes.at("scale")[0];
-  }
+  AttentionStep(const Composite& composite, const Host& host)
+      : machine_(host), root_(composite.as<Attention>()) {}
 
   void run(Tensors operands, Tensors results, std::span<Buffer> /*returned*/) const override {
     const std::int64_t* query = operands[0]->shape;
     const std::int64_t* key = operands[1]->shape;
     if (key[1] == 0) return;
-    const auto scale = static_cast<float>(scale_.value_or(1 / std::sqrt(query[3])));
+    const auto scale = static_cast<float>(root_.scale.value_or(1 / std::sqrt(query[3])));
     cpu::Attention problem{query[0], query[1], query[1] / key[1], query[2], key[2],
-                           query[3], scale,    is_causal_};
+                           query[3], scale,    root_.is_causal};
     problem.query = heads<const float>(operands[0]);
     problem.key = heads<const float>(operands[1]);
     problem.value = heads<const float>(operands[2]);
@@ -298,26 +299,25 @@ class Attention final : public BackendStep {
   }
 
   cpu::Machine machine_;
-  bool is_causal_;
-  std::optional<double> scale_;
+  Attention root_;
 };
 
 }  // namespace
 
 Backend native_backend() {
   using enum Pattern::Layout;
+  using enum Pattern::Epilogue;
   return {.name = "native",
           .priority = 20,
           .patterns =
               {
-                  pattern_of<Convolution>(with_epilogues("conv1d"), kChannelsLast),
-                  pattern_of<Convolution>(with_epilogues("conv2d"), kChannelsLast),
-                  pattern_of<MaxPool>({"max_pool2d"}, kChannelsLast),
-                  pattern_of<Product>(with_epilogues("dense"), kAsGiven),
-                  pattern_of<Product>({"batch_matmul"}, kAsGiven),
-                  pattern_of<Attention>({"attention"}, kAsGiven),
+                  pattern_of<Convolution, ConvolutionStep>(kChannelsLast, kAny),
+                  pattern_of<MaxPool, MaxPoolStep>(kChannelsLast, kNone),
+                  pattern_of<Dense, ProductStep>(kAsGiven, kAny),
+                  pattern_of<BatchMatmul, ProductStep>(kAsGiven, kNone),
+                  pattern_of<Attention, AttentionStep>(kAsGiven, kNone),
               },
-          .join = &SeparableConvolution::join};
+          .join = &SeparableConvolutionStep::join};
 }
 
 }  // namespace opbridge

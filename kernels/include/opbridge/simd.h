@@ -11,7 +11,10 @@
 // include a standard or intrinsics header.
 #pragma once
 
+#include <opbridge/simd/angles.h>
 #include <opbridge/simd/arithmetic.h>
+#include <opbridge/simd/division.h>
 #include <opbridge/simd/math.h>
 #include <opbridge/simd/memory.h>
+#include <opbridge/simd/power.h>
 #include <opbridge/simd/vec.h>

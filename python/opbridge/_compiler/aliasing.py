@@ -1,7 +1,6 @@
 """Which of a recording's tensors share memory, and what follows from that for its writes."""
 
 import dataclasses
-import itertools
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -9,8 +8,8 @@ import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
 
+from opbridge import _native
 from opbridge._compiler.calls import named_arguments
-from opbridge._layouts import span
 
 aten = torch.ops.aten
 
@@ -51,7 +50,7 @@ class Aliasing:
             source = self._places[node.all_input_nodes[0]]
             return dataclasses.replace(source, choices=source.choices | {node})
         for given in node.all_input_nodes:
-            if _storages(node) & _storages(given):
+            if storages_of(node) & storages_of(given):
                 source = self._places[given]
                 detaches = node.target is aten.detach.default
                 return dataclasses.replace(source, is_detached=source.is_detached or detaches)
@@ -109,24 +108,15 @@ def refuse_writes_to_shared_state(
     model: str, state: Mapping[fx.Node, Any], written: Collection[fx.Node]
 ) -> None:
     """``state`` has the model's own tensors by their placeholders, which include ``written``."""
-    used = [node for node in state if node.users or node in written]
-    for node, other in itertools.product(written, used):
-        if other is not node and _overlap(state[node], state[other]):
-            raise ValueError(
-                f"{model}: it writes {node.name!r}, which shares memory with {other.name!r}. Give "
-                "each its own memory, or use torch.compile."
-            )
+    used = {node.name: x for node, x in state.items() if node.users or node in written}
+    refuse_shared_memory(model, used, [node.name for node in written])
 
 
-def _overlap(a: Tensor, b: Any) -> bool:
-    """Whether the stretches of memory that hold them do."""
-
-    def end(x: Tensor) -> int:
-        return x.data_ptr() + x.itemsize * span(x)
-
-    if not isinstance(b, Tensor) or not torch._C._is_alias_of(a, b):  # type: ignore[attr-defined]
-        return False
-    return a.data_ptr() < end(b) and b.data_ptr() < end(a)
+def refuse_shared_memory(model: str, named: Mapping[str, Any], written: Collection[str]) -> None:
+    """Raises ValueError if a tensor that is written overlaps itself or another."""
+    tensors = {name: x for name, x in named.items() if isinstance(x, Tensor)}
+    positions = [at for at, name in enumerate(tensors) if name in written]
+    _native.refuse_shared_memory(model, list(tensors.values()), positions, list(tensors))
 
 
 def _is_view_or_copy(node: fx.Node) -> bool:
@@ -140,7 +130,7 @@ def _holds_fractions(node: fx.Node) -> bool:
     return bool(node.meta["val"].is_floating_point() or node.meta["val"].is_complex())
 
 
-def _storages(node: fx.Node) -> set[int]:
+def storages_of(node: fx.Node) -> set[int]:
     value = node.meta.get("val")
     values = value if isinstance(value, list | tuple) else [value]
     tensors = (x for x in values if isinstance(x, Tensor) and x.layout == torch.strided)
@@ -154,5 +144,5 @@ def _sources(nodes: Iterable[fx.Node]) -> list[fx.Node]:
     while pending:
         fresh = set(pending.pop().all_input_nodes) - seen
         seen |= fresh
-        pending += [node for node in fresh if _storages(node)]
-    return [node for node in seen if node.op == "placeholder" and _storages(node)]
+        pending += [node for node in fresh if storages_of(node)]
+    return [node for node in seen if node.op == "placeholder" and storages_of(node)]

@@ -13,7 +13,6 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from opbridge._compiler.decompositions import decompositions
 from opbridge._compiler.effects import unwrap_effects
-from opbridge._compiler.epilogues import fuse_epilogues
 from opbridge._compiler.roles import Roles
 from opbridge._compiler.split import split
 
@@ -26,7 +25,6 @@ def _compile(
     cuda_graph: bool,
 ) -> Any:
     unwrap_effects(module.graph)
-    fuse_epilogues(module.graph)
     roles = Roles(module.graph, default_dtype)
     # A model on a GPU may have parts that are all on the CPU.
     compiled = split(module, roles, name, cuda_graph and roles.device.type == "cuda")
@@ -54,12 +52,13 @@ def backend(
         default_dtype=torch.get_default_dtype(),
         cuda_graph=cuda_graph,
     )
-    # AOTAutograd takes the writes to inputs and buffers out of the graph, and makes them later.
     differentiate = aot_autograd(
         fw_compiler=compiler,
         bw_compiler=compiler,
         partition_fn=min_cut_rematerialization_partition,
         decompositions=decompositions(),
+        # The writes to inputs and buffers that autograd need not see then stay in the graph.
+        keep_inference_input_mutations=True,
     )
     # It merges inputs that overlap, and would then replay a returned view from the wrong one.
     settings = {"view_replay_for_aliased_outputs": False} if _share_memory(example_inputs) else {}

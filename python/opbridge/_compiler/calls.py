@@ -1,13 +1,14 @@
 """An FX node's op and arguments, in the graph format."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_map
 
 from opbridge._compiler.sizes import SYMBOLIC, InexpressibleError, Json, expression, translate
 
@@ -27,6 +28,8 @@ class Call:
     op: OpOverload[..., Any]
     operands: list[fx.Node] = field(default_factory=list)
     arguments: dict[str, Json] = field(default_factory=dict)
+    #: The operands that stand for a part of their node's tensor: its shape, strides and offset.
+    parts: dict[int, dict[str, Json]] = field(default_factory=dict)
     #: For each item of the node's value, its position among the step's results.
     picks: dict[int, int] = field(default_factory=dict)
 
@@ -48,9 +51,11 @@ def read_call(node: fx.Node, symbol: Callable[[Any], Json]) -> Call:
     """Raises InexpressibleError unless the node can be a step."""
     op: Any = node.target
     written: dict[str, int] = {}
+    parts: dict[str, dict[str, Any]] = {}
     if getattr(op, "__name__", "") in ("auto_functionalized", "auto_functionalized_v2"):
         op, given = node.args[0], dict(node.kwargs)
-        written = _written_arguments(op, given)
+        parts = _written_parts(given)
+        written = _written_arguments(op, given, parts)
     elif isinstance(op, OpOverload) and not op._schema.is_mutable:
         given = named_arguments(node)
     else:
@@ -69,12 +74,43 @@ def read_call(node: fx.Node, symbol: Callable[[Any], Json]) -> Call:
         call.arguments[argument.name] = (
             {"written": value["tensor"]} if argument.name in written else value
         )
+    wholes: dict[fx.Node, int] = {}
+    for name, part in parts.items():
+        position = call.arguments[name]["written"]
+        call.parts[position] = tree_map(lambda size: translate(size, symbol), part)
+        if wholes.setdefault(given[name], len(call.operands)) == len(call.operands):
+            call.operands.append(given[name])
+        call.arguments[name]["written"] = [position, wholes[given[name]]]
     returned = len(op._schema.returns)
     call.picks = {max(returned, 1) + at: returned + n for n, at in enumerate(written.values())}
     return call
 
 
-def _written_arguments(op: Any, given: dict[str, Any]) -> dict[str, int]:
+def _written_parts(given: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The arguments that are views of a larger tensor. Takes their descriptions out of ``given``."""
+
+    def take(name: str, *keys: str) -> list[Any]:
+        items = [given.pop(f"_{name}_{key}") for key in keys]
+        return list(fx.map_arg(items, lambda node: node.meta["val"]))
+
+    parts = {}
+    for key in [key for key in given if key.endswith("_base_index") and given[key] is not None]:
+        name = key[1:].removesuffix("_base_index")
+        whole = given["_all_bases"][given[key]].meta["val"]
+        shape, strides = list(whole.shape), list(whole.stride())
+        given.pop(f"_{name}_alias", None)
+        if f"_{name}_slice_dim" in given:
+            axis, start, end = take(name, "slice_dim", "slice_start", "slice_end")
+            shape[axis] = end - start
+            parts[name] = {"shape": shape, "strides": strides, "offset": start * strides[axis]}
+        elif f"_{name}_size" in given:
+            shape, strides, offset = take(name, "size", "stride", "storage_offset")
+            offset -= whole.storage_offset()
+            parts[name] = {"shape": list(shape), "strides": list(strides), "offset": offset}
+    return parts
+
+
+def _written_arguments(op: Any, given: dict[str, Any], parts: Collection[str]) -> dict[str, int]:
     """By name, where each one's new value is among all of them. Puts each into ``given``."""
     if not isinstance(op, OpOverload) or any(str(r.type) != "Tensor" for r in op._schema.returns):
         raise InexpressibleError("it writes an argument, and returns more than tensors")
@@ -88,8 +124,8 @@ def _written_arguments(op: Any, given: dict[str, Any]) -> dict[str, int]:
     tensors = [given[name] for name in written]
     known = {argument.name for argument in op._schema.arguments}
     is_plain = known.issuperset(given) and all(isinstance(t, fx.Node) for t in tensors)
-    if not is_plain or len(set(tensors)) < len(tensors):
-        raise InexpressibleError("it writes a view or a list")
+    if not is_plain or any(tensors.count(given[name]) > 1 for name in written if name not in parts):
+        raise InexpressibleError("it writes a list, or one tensor twice")
     return written
 
 

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_map_only
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Formula = Callable[..., Any]
+_NO_REDUCTION, _MEAN = 0, 1
 
 #: PyTorch's own formulas serve for these. An op that is no faster in pieces is not listed.
 _NAMES = """
@@ -18,8 +20,8 @@ _NAMES = """
     _native_batch_norm_legit _native_batch_norm_legit_no_training _safe_softmax _softmax
     _softmax_backward_data addcdiv addcmul elu elu_backward gelu_backward glu hardsigmoid_backward
     hardswish_backward hardtanh_backward leaky_relu_backward lerp logsumexp mish mish_backward
-    mse_loss mse_loss_backward native_dropout_backward native_layer_norm native_layer_norm_backward
-    sigmoid_backward silu_backward softplus softplus_backward tanh_backward threshold
+    mse_loss mse_loss_backward native_dropout_backward native_group_norm_backward native_layer_norm
+    native_layer_norm_backward select_backward sigmoid_backward silu_backward slice_backward softplus softplus_backward tanh_backward threshold
     threshold_backward
 """
 
@@ -71,6 +73,59 @@ def _var(x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return both if both is NotImplemented else both[0]
 
 
+def _group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """All of it has the groups as an axis, so that it is one kernel."""
+    *_, groups, eps = sizes
+    wide = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(1, (groups, -1))
+    variance, mean = _var_mean(wide, range(2, wide.dim()), correction=0, keepdim=True)
+    inverse = torch.rsqrt(variance + eps)
+    y = (wide - mean) * inverse
+    by_channel = [*wide.shape[1:3], *[1] * (x.dim() - 2)]
+    y = y if weight is None else y * weight.reshape(by_channel)
+    y = y if bias is None else y + bias.reshape(by_channel)
+    return y.to(x.dtype).flatten(1, 2), mean.flatten(1).to(x.dtype), inverse.flatten(1).to(x.dtype)
+
+
+def _picks(target: Tensor, weight: Tensor | None, ignored: int) -> Any:
+    """For a loss: whether each row counts, its class, and the class's weight or None."""
+    counts = target != ignored
+    classes = torch.where(counts, target, 0)
+    return counts, classes, None if weight is None else weight.gather(0, classes)
+
+
+def _is_plain_loss(x: Tensor, target: Tensor) -> bool:
+    """In 16 bits, PyTorch rounds its running sums."""
+    return x.dim() == 2 and x.itemsize >= 4 and target.dtype is torch.int64
+
+
+def _nll_loss(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int
+) -> Any:
+    if not _is_plain_loss(x, target):
+        return NotImplemented
+    counts, classes, weights = _picks(target, weight, ignored)
+    picked = -x.gather(1, classes[:, None])[:, 0]
+    losses = torch.where(counts, picked if weights is None else picked * weights, 0)
+    if reduction == _NO_REDUCTION:
+        return losses, x.new_zeros(())
+    total = (counts.to(x.dtype) if weights is None else torch.where(counts, weights, 0)).sum()
+    return losses.sum() / total if reduction == _MEAN else losses.sum(), total
+
+
+def _nll_loss_backward(grad: Tensor, x: Tensor, target: Tensor, *settings: Any) -> Any:
+    weight, reduction, ignored, total = settings
+    if not _is_plain_loss(x, target) or not statically_known_true(x.shape[1] < 2**31):
+        return NotImplemented
+    counts, classes, weights = _picks(target, weight, ignored)
+    grad = -(grad / total if reduction == _MEAN else grad)
+    grad = torch.where(counts, grad if weights is None else grad * weights, 0)
+    # In int32, the comparison has as many lanes as the floats beside it.
+    columns = torch.arange(x.shape[1], dtype=torch.int32, device=x.device)
+    return torch.where(columns == classes.int()[:, None], grad[:, None], 0)
+
+
 def _for_floats(formula: Formula) -> Formula:
     def run(x: Tensor, *args: Any, **kwargs: Any) -> Any:
         return formula(x, *args, **kwargs) if x.is_floating_point() else NotImplemented
@@ -102,10 +157,13 @@ def _in_float32(op: Any, formula: Formula | None) -> Formula:
 @functools.cache
 def decompositions() -> dict[Any, Formula]:
     table: dict[Any, Any] = get_decompositions([getattr(aten, name) for name in _NAMES.split()])
+    table[aten.native_group_norm.default] = _group_norm
     table |= {op: _in_float32(op, table.get(op)) for op in _IN_FLOAT32}
     return table | {
         aten.addcmul.default: _for_floats(table[aten.addcmul.default]),
         prims.convert_element_type.default: _convert,
         aten.var_mean.correction: _var_mean,
         aten.var.correction: _var,
+        aten.nll_loss_forward.default: _nll_loss,
+        aten.nll_loss_backward.default: _nll_loss_backward,
     }

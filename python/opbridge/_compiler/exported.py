@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from opbridge._compiled import share_state
 from opbridge._compiler import probes
 from opbridge._compiler.aliasing import refuse_writes_to_shared_state
 from opbridge._compiler.lowering import Lowering, Request
-from opbridge._compiler.recording import Example, Recorder, Recording
+from opbridge._compiler.programs import example_of, shapes_of
+from opbridge._compiler.recording import Arguments, Example, Recorder, Recording
 from opbridge._compiler.tracing import Traced
-from opbridge._compiler.watching import watch_model
+from opbridge._compiler.watching import share_state, watch_model
 from opbridge._convention import Convention
 from opbridge._layouts import describe_layout, has_layout
 
@@ -31,27 +32,44 @@ class _Function(nn.Module):
 
 
 def compile_exported(
-    model: Callable[..., Any],
+    model: Callable[..., Any] | ExportedProgram,
     example_inputs: Any,
     dynamic_shapes: Any,
     freeze: bool,
     cuda_graph: bool,
 ) -> nn.Module:
-    is_module = isinstance(model, nn.Module)
-    name = type(model).__name__ if is_module else getattr(model, "__name__", "graph")
-    module = model if isinstance(model, nn.Module) else _Function(model)
-    signature = inspect.signature(module.forward)
-    if isinstance(example_inputs, Mapping):
-        arguments = signature.bind(**example_inputs)
+    is_object = isinstance(model, nn.Module | ExportedProgram)
+    name = type(model).__name__ if is_object else getattr(model, "__name__", "graph")
+    given = _as_arguments(model, example_inputs)
+    if isinstance(model, ExportedProgram):
+        module: nn.Module = model.module()
     else:
-        is_single = not isinstance(example_inputs, list | tuple)
-        arguments = signature.bind(*([example_inputs] if is_single else example_inputs))
+        module = model if isinstance(model, nn.Module) else _Function(model)
+    bound = inspect.signature(module.forward).bind(*given[0], **given[1])
+    # In the order of the parameters, which is that of the graph's inputs.
+    named = {key: given[1][key] for key in [*bound.arguments, *given[1]] if key in given[1]}
+    arguments = given[0], named
+    if isinstance(model, ExportedProgram) and dynamic_shapes is None:
+        dynamic_shapes = shapes_of(model, arguments)
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # A collection, which knows tensors by their ids.
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, arguments.args, arguments.kwargs)
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *arguments)
     with _plain_modes():
-        return _compile(
-            Recorder(module, name), Request(name, arguments, freeze, cuda_graph), dynamic_shapes
+        request = Request(name, bound, freeze, cuda_graph)
+        return _compile(Recorder(module, name), request, Example(arguments, dynamic_shapes))
+
+
+def _as_arguments(model: Any, example_inputs: Any) -> Arguments:
+    if isinstance(example_inputs, Mapping):
+        return (), dict(example_inputs)
+    if example_inputs is not None:
+        return tuple(
+            example_inputs if isinstance(example_inputs, list | tuple) else [example_inputs]
+        ), {}
+    if not isinstance(model, ExportedProgram):
+        raise TypeError(
+            "opbridge.compile: it needs example inputs. For a model with none, pass ()."
         )
+    return example_of(model)
 
 
 @contextlib.contextmanager
@@ -66,8 +84,8 @@ def _plain_modes() -> Iterator[None]:
         torch.set_autocast_cache_enabled(had_cache)
 
 
-def _compile(recorder: Recorder, request: Request, dynamic_shapes: Any) -> nn.Module:
-    recording, layouts = _record(recorder, request.arguments, dynamic_shapes)
+def _compile(recorder: Recorder, request: Request, example: Example) -> nn.Module:
+    recording, layouts = _record(recorder, example)
     probes.refuse_python_state(recorder, recording)
     written = recording.aliasing.written() & recording.state.keys()
     refuse_writes_to_shared_state(request.name, recording.state, written)
@@ -91,15 +109,13 @@ def _compile(recorder: Recorder, request: Request, dynamic_shapes: Any) -> nn.Mo
     return net
 
 
-def _record(
-    recorder: Recorder, arguments: inspect.BoundArguments, dynamic_shapes: Any
-) -> tuple[Recording, dict[str, Any]]:
+def _record(recorder: Recorder, example: Example) -> tuple[Recording, dict[str, Any]]:
     """Also gives the layouts that the trace is right for alone, by their placeholders' names."""
-    given, spec = pytree.tree_flatten((arguments.args, arguments.kwargs))
+    given, spec = pytree.tree_flatten(example.arguments)
     # Copies are dense, and tracing cannot take two of them for one tensor.
     leaves = [x.detach().clone() if isinstance(x, Tensor) else x for x in given]
     while True:
-        recording = recorder.record(Example(spec.unflatten(leaves), dynamic_shapes))
+        recording = recorder.record(Example(spec.unflatten(leaves), example.dynamic_shapes))
         inputs = dict(zip(recording.inputs, given, strict=True))
         layouts = {
             node.name: describe_layout(
@@ -142,7 +158,7 @@ def _with_findings(
 ) -> Convention:
     """The convention, with what else a call must share with the example."""
     keywords = [name for name in arguments.kwargs if name not in arguments.arguments]
-    is_ordered = probes.depends_on_order(recorder, recording, len(keywords) > 1)
+    is_ordered = probes.depends_on_order(recorder, recording, keywords)
     tracked = probes.tracked_writes(recorder, recording)
     names = main.argument_names
     return dataclasses.replace(

@@ -1,7 +1,7 @@
 """Makes a trace show the calls that PyTorch would pass over, and notes those that it cannot."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +36,8 @@ class Noticed:
     read_values: dict[int, Tensor] = dataclasses.field(default_factory=dict)
     #: The parameters that it used but does not own, as in a closure.
     captured: dict[Hashable, Tensor] = dataclasses.field(default_factory=dict)
+    #: The ids of the buffers that it also reached by another way, as through a cache object.
+    aliased: set[int] = dataclasses.field(default_factory=set)
     #: The Python state that it changed, as ``Snapshot.restore`` gives it.
     changes: dict[int, Hashable] = dataclasses.field(default_factory=dict)
 
@@ -45,9 +47,10 @@ class Noticed:
 
 
 class Faithful(TorchFunctionMode):
-    def __init__(self, name: str, noticed: Noticed) -> None:
+    def __init__(self, name: str, noticed: Noticed, stand_ins: Mapping[int, Tensor]) -> None:
+        """``stand_ins`` has what export has put in the place of each buffer, by the buffer's id."""
         super().__init__()
-        self._name, self._noticed = name, noticed
+        self._name, self._noticed, self._stand_ins = name, noticed, stand_ins
         #: By id, each tensor that was computed from real ones, and those.
         self._derived: dict[int, tuple[Tensor, dict[int, Tensor]]] = {}
 
@@ -57,7 +60,13 @@ class Faithful(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # Inside torch.cond and its kind.
             return func(*args, **kwargs)
-        sources = self._notice(func, pytree.arg_tree_leaves(*args, **kwargs))
+        leaves = pytree.arg_tree_leaves(*args, **kwargs)
+        if aliased := self._stand_ins.keys() & map(id, leaves):
+            # Export would take it for a second tensor, which does not see the first one's writes.
+            self._noticed.aliased |= aliased
+            args, kwargs = pytree.tree_map(lambda x: self._stand_ins.get(id(x), x), (args, kwargs))
+            leaves = pytree.arg_tree_leaves(*args, **kwargs)
+        sources = self._notice(func, leaves)
         result = self._call(func, args, kwargs)
         for y in pytree.tree_leaves(result) if sources else []:
             if isinstance(y, Tensor):

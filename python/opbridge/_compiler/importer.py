@@ -37,7 +37,7 @@ class Importer:
         self._constants = constants or Constants()
         skipped = os.environ.get("OPBRIDGE_SKIP_PASSES", "").replace(",", " ").split()
         self._graph: dict[str, Any] = {
-            "version": 2,
+            "version": 3,
             "name": name,
             "device": roles.device.type,
             "default_float": torch_name(roles.default_dtype),
@@ -66,6 +66,15 @@ class Importer:
             if self._roles[node] is Role.NATIVE and node.target is not operator.getitem:
                 self._add_call(node)
 
+    def set_writes(self, positions: Sequence[int], bumps_versions: bool = True) -> None:
+        """The last outputs are new values for the inputs or weights at these positions."""
+        self._graph |= {"writes": positions, "bumps_versions": bumps_versions}
+
+    def position_of(self, node: fx.Node) -> int:
+        """Among the inputs, which it is made one of."""
+        self._value(node)
+        return self.inputs.index(node)
+
     def describe(self, outputs: Iterable[fx.Node]) -> dict[str, Any]:
         return self._graph | {"outputs": list(map(self._value, outputs))}
 
@@ -89,6 +98,8 @@ class Importer:
     def _add_call(self, node: fx.Node) -> None:
         call = read_call(node, self.symbol)
         operands = list(map(self._value, call.operands))
+        for position, part in call.parts.items():
+            operands[position] = self._add_part(operands[position], part)
         results: dict[int, int] = {}
         if isinstance(node.meta.get("val"), Tensor):
             results[0] = self._define(node)
@@ -103,6 +114,7 @@ class Importer:
         self._graph["nodes"].append(
             {
                 "name": node.name,
+                "module": _module_path(node),
                 "op": call.op.name(),
                 "pure": call.is_pure and not has_effect(node),
                 "operands": operands,
@@ -110,6 +122,13 @@ class Importer:
                 "results": list(results.items()),
             }
         )
+
+    def _add_part(self, whole: int, part: Mapping[str, Json]) -> int:
+        """A view of the value ``whole``. The part's offset counts from that value's start."""
+        values = self._graph["values"]
+        offset = ["+", values[whole].get("offset", 0), part["offset"]]
+        values.append({**part, "dtype": values[whole]["dtype"], "base": whole, "offset": offset})
+        return len(values) - 1
 
     def _value(self, node: fx.Node) -> int:
         root = self._roles.root(node)
@@ -159,6 +178,12 @@ class Importer:
         place = ["cpu"] if self._roles.device.type == "cuda" else []
         self._graph["inputs"].append([name, len(self._graph["values"]), *place])
         self._graph["values"].append({"dtype": "uint8", "shape": shape, "strides": [1, 1, 1]})
+
+
+def _module_path(node: fx.Node) -> str:
+    """Of the innermost module that made the call."""
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    return str(stack[-1][0]) if stack else ""
 
 
 def _dumper() -> Callable[[str, str], None] | None:

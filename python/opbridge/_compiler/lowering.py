@@ -13,7 +13,6 @@ from opbridge._compiled import CompiledModule, compiled_module
 from opbridge._compiler.aliasing import refuse_writes_to_shared_state
 from opbridge._compiler.constants import Constants
 from opbridge._compiler.effects import has_effect
-from opbridge._compiler.epilogues import fuse_epilogues
 from opbridge._compiler.importer import Importer
 from opbridge._compiler.roles import Roles
 from opbridge._compiler.sizes import SYMBOLIC, InexpressibleError, translate
@@ -62,7 +61,6 @@ class Lowering:
         self.convention = self._arrange(user_inputs)
         self._graph.eliminate_dead_code(lambda node: has_effect(node) or node.is_impure())
         self._refuse_writes_to_shared_state()
-        fuse_epilogues(self._graph)
         self._roles = Roles(self._graph)
         self._outputs: Any = self._graph.output_node().args[0]
         #: Why it cannot be one native graph.
@@ -188,6 +186,7 @@ class Lowering:
             if node.users:
                 importer.add_constant(node, tensor)
         importer.add_nodes(self._graph.nodes)
+        importer.set_writes(self.convention.writes)
         return importer
 
     def _own_weights(self) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -51,12 +51,19 @@ def depends_on_training(recorder: Recorder, main: Recording) -> bool:
     return other is None or not behave_alike(main, other)
 
 
-def depends_on_order(recorder: Recorder, main: Recording, has_keywords: bool) -> bool:
+def depends_on_order(recorder: Recorder, main: Recording, keywords: Sequence[str]) -> bool:
     """Whether it would with the items of its dicts, and its ``**kwargs``, in another order."""
     args, kwargs = main.example.arguments
-    if not has_keywords and not _has_dict([args, list(kwargs.values())]):
+    if len(keywords) < 2 and not _has_dict([args, list(kwargs.values())]):
         return False
-    other = _again(recorder, main.example, _rotated)
+
+    def rotate(arguments: Arguments) -> Arguments:
+        named = {name: _rotated(value) for name, value in arguments[1].items()}
+        for name in keywords[:1]:
+            named[name] = named.pop(name)
+        return _rotated(arguments[0]), named
+
+    other = _again(recorder, main.example, rotate)
     return other is None or not behave_alike(main, other)
 
 

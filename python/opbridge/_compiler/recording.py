@@ -83,6 +83,10 @@ class _Run:
         self.noticed = Noticed()
         self._attributes, self._outer = Snapshot(), Snapshot(tensors_only=True)
         self._variables = outer_variables(recorder.model.forward)
+        tables = (module._buffers for module in recorder.model.modules())
+        self._buffers = {
+            id(x): (table, name) for table in tables for name, x in table.items() if x is not None
+        }
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -104,7 +108,10 @@ class _Run:
         model = self._recorder.model
         if self._is_inside:
             return model._call_impl(*args, **kwargs)
-        with self._state_restored(), Faithful(self._recorder.name, self.noticed):
+        stand_ins: dict[int, Any] = {
+            key: table[name] for key, (table, name) in self._buffers.items()
+        }
+        with self._state_restored(), Faithful(self._recorder.name, self.noticed, stand_ins):
             if self._prelude is not None:
                 args, kwargs = self._prelude((args, kwargs))
             given = _tensors_by_path((args, kwargs))

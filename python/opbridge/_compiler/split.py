@@ -1,7 +1,7 @@
 """Replaces each run of native nodes in an FX graph by one compiled graph."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from opbridge._compiler.importer import Importer
 from opbridge._compiler.roles import Role, Roles, view_offset
 from opbridge._compiler.sizes import Source, expression
+from opbridge._compiler.writes import find_writes
 from opbridge._graph import GraphModule
 
 
@@ -33,6 +34,7 @@ class _Splitter:
                 self._runs[-1].append(node)
             elif self._ends_a_run(node) and self._runs[-1]:
                 self._runs.append([])
+        self._writes = self._in_place(find_writes(module.graph, roles))
         self._wanted = self._find_wanted()
 
     def split(self) -> fx.GraphModule:
@@ -43,17 +45,37 @@ class _Splitter:
             if is_pending and self._ends_a_run(node):
                 self._call_compiled(next(runs))
                 is_pending = False
-            if self._roles[node] is Role.FOREIGN:
+            if self._roles[node] is Role.FOREIGN and node not in self._writes:
                 self._copy(node)
         return fx.GraphModule(self._attributes, self._graph)
 
     def _ends_a_run(self, node: fx.Node) -> bool:
         return self._roles[node] is Role.FOREIGN and node.op != "get_attr"
 
+    def _run_making(self, write: fx.Node) -> int:
+        return self._run_of[self._roles.root(write.all_input_nodes[1])]
+
+    def _in_place(self, writes: Mapping[fx.Node, fx.Node]) -> dict[fx.Node, fx.Node]:
+        """Those of the writes whose old value nothing reads after the run that makes the new one."""
+        last_run: dict[fx.Node, float] = {}
+        run = -1
+        for node, role in self._roles.items():
+            run = self._run_of.get(node, run)
+            if role not in (Role.NATIVE, Role.FOREIGN):
+                continue
+            for given in node.all_input_nodes[1 if node in writes else 0 :]:
+                last_run[self._roles.root(given)] = run if role is Role.NATIVE else run + 0.5
+        return {
+            write: target
+            for write, target in writes.items()
+            if last_run.get(target, -1) <= self._run_making(write)
+        }
+
     def _find_wanted(self) -> dict[fx.Node, set[fx.Node]]:
         """For each root, the views of it (itself included) that are read outside its run."""
         wanted: dict[fx.Node, set[fx.Node]] = {}
-        readers = [node for node, role in self._roles.items() if role is Role.FOREIGN]
+        foreign = (node for node, role in self._roles.items() if role is Role.FOREIGN)
+        readers = [node for node in foreign if node not in self._writes]
         seen = set(readers)
         while readers:
             reader = readers.pop()
@@ -84,7 +106,12 @@ class _Splitter:
         importer.add_nodes(run)
         outputs = self._outputs(run)
         name = f"compiled_{len(self._attributes)}"
-        self._attributes[name] = GraphModule(importer.compile(outputs), [])
+        writes = [each for each in self._writes if self._run_making(each) == self._run_of[run[0]]]
+        # AOTAutograd bumps the versions of those that autograd should see change.
+        positions = [importer.position_of(self._writes[each]) for each in writes]
+        importer.set_writes(positions, bumps_versions=False)
+        values = [each.all_input_nodes[1] for each in writes]
+        self._attributes[name] = GraphModule(importer.compile([*outputs, *values]), [])
         call = self._graph.call_module(name, tuple(map(self._input, importer.inputs)))
         for at, node in enumerate(outputs):
             self._copies[node] = call if len(outputs) == 1 else fx.Proxy(call)[at].node  # type: ignore[index]

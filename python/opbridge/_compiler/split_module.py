@@ -7,9 +7,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from opbridge._compiler.aliasing import refuse_shared_memory
 from opbridge._compiler.split import number_as_tensor
 from opbridge._convention import Convention
-from opbridge._graph import GraphModule, add_weight, find_weights
+from opbridge._graph import GraphModule, add_weight, find_weights, write_back
 from opbridge._library import StrPath
 from opbridge._model_watch import ModelWatch
 
@@ -91,9 +92,15 @@ class SplitModule(nn.Module):
                 f"{self._name}: PyTorch runs parts of it, and its default dtype is no longer "
                 f"{self._default_dtype}. Set that again, or compile the graph again."
             )
+        writes = self._convention.writes
+        if writes and not torch.compiler.is_compiling():
+            names = [*self._convention.input_names(), *map(".".join, self._weight_paths)]
+            named = dict(zip(names, arguments, strict=True))
+            refuse_shared_memory(self._name, named, [names[at] for at in writes])
         chosen = self._choose(arguments)
         outputs = [self._settle(x, arguments) for x in chosen._compute(arguments)]
-        return chosen._convention.finish(arguments, outputs, chosen._result_spec)
+        results = write_back(arguments, writes, self._convention.untracked, outputs)
+        return chosen._convention.build(results, chosen._result_spec)
 
     def _choose(self, arguments: Sequence[Any]) -> "SplitModule":
         try:

@@ -1,7 +1,7 @@
 """Chooses what a graph must watch in the model that it was compiled from."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -17,6 +17,15 @@ _STRUCTURE = {
 }
 
 
+def share_state(mirror: nn.Module, model: nn.Module) -> None:
+    """Gives ``mirror`` the model's own tables of weights, so that each sees the other's changes."""
+    for table in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(mirror)[table] = vars(model)[table]
+    for name, child in model._modules.items():
+        if child is not None:
+            share_state(cast(nn.Module, mirror._modules.setdefault(name, nn.Module())), child)
+
+
 def watch_model(
     recorder: Recorder, main: Recording, captured: Sequence[Tensor] | None, trains: bool
 ) -> ModelWatch:
@@ -29,13 +38,19 @@ def watch_model(
     if captured is None:
         return watch
     own = {id(vars(module)): module for module in recorder.model.modules()}
-    held = set(map(id, captured))
+    held = set(map(id, captured)) | main.noticed.aliased
     for attributes in modules:
         _watch_structure(watch, attributes)
         skipped = _WEIGHTS if id(attributes) in own else ()
         _watch_way_to(watch, held, attributes, skipped, {}, 0)
     _watch_way_to(watch, held, outer_variables(recorder.model.forward), (), {}, 0)
     for module in own.values():
+        if items := [
+            (key, x) for key, x in module._buffers.items() if id(x) in main.noticed.aliased
+        ]:
+            watch.fixed.append(
+                ((module._buffers, -1, items), "a buffer that it also holds elsewhere was replaced")
+            )
         if isinstance(module, nn.ParameterList | nn.ParameterDict):
             table = module._parameters
             watch.fixed.append(((table, len(table), []), "a parameter was added or removed"))

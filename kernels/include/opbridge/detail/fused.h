@@ -67,15 +67,61 @@ OPBRIDGE_SIMD_INLINE auto broadcast(const T* from) {
 }
 
 template <int N, class T>
-OPBRIDGE_SIMD_INLINE auto gather(const T* from, long stride, long count = N) {
+OPBRIDGE_SIMD_INLINE auto read_strided(const T* from, long stride, long count = N) {
   T items[N] = {};
   for (long lane = 0; lane < count; ++lane) items[lane] = from[lane * stride];
   return read<N>(items);
 }
 
 template <class T, class V>
-OPBRIDGE_SIMD_INLINE void scatter(T* to, V v, long stride, long count = kLanesOf<V>) {
-  for (long lane = 0; lane < count; ++lane) to[lane * stride] = static_cast<T>(v[lane]);
+OPBRIDGE_SIMD_INLINE void write_lane(T* to, V v, long lane) {
+  *to = static_cast<T>(v[lane]);
+}
+
+template <class T, class V>
+OPBRIDGE_SIMD_INLINE void write_strided(T* to, V v, long stride, long count) {
+  for (long lane = 0; lane < count; ++lane) write_lane(to + lane * stride, v, lane);
+}
+
+template <int... Lane, class V>
+OPBRIDGE_SIMD_INLINE V reversed(V v) {
+  if constexpr (sizeof...(Lane) < kLanesOf<V>) {
+    return reversed<sizeof...(Lane), Lane...>(v);
+  } else {
+    return __builtin_shufflevector(v, v, Lane...);
+  }
+}
+
+/// Adds `step` from each lane to the next.
+template <class V>
+OPBRIDGE_SIMD_INLINE V ramp(V first, long step) {
+  constexpr detail::LaneNumbers<V> kNumbers;
+  return first + detail::as<V>(kNumbers) * static_cast<ElementOf<V>>(step);
+}
+
+/// Whether `value` is 0 or more. It is that at position `at`, and grows by `step` with each after
+/// it. `stop` is lowered to where the answer changes.
+OPBRIDGE_SIMD_INLINE bool holds_until(long value, long step, long at, long& stop) {
+  const bool holds = value >= 0;
+  if (holds ? step < 0 : step > 0) {
+    const long length = holds ? value / -step + 1 : (step - 1 - value) / step;
+    if (length < stop - at) stop = at + length;
+  }
+  return holds;
+}
+
+OPBRIDGE_SIMD_INLINE long wrapped(long index, long extent) {
+  return index < 0 ? index + extent : index;
+}
+
+OPBRIDGE_SIMD_INLINE bool is_outside(long position, long extent) {
+  return __builtin_expect(
+      static_cast<unsigned long>(position) >= static_cast<unsigned long>(extent), 0);
+}
+
+template <class V>
+OPBRIDGE_SIMD_INLINE bool has_zero(V v, long count) {
+  return __builtin_expect(detail::any(keep_first(v, count, 1) == 0), 0);
 }
 
 // A reducer has `add`, `merge`, `lanes` for each lane's result and `total` for that of them all.
@@ -204,7 +250,7 @@ template <int N, bool IsContiguous, class T>
   const auto step = [&](long k, Vec<T, N>& sum) __attribute__((always_inline)) {
     const T* own = y + k * y_step;
     sum = simd::fma(broadcast<N>(x + k * x_step),
-                    IsContiguous ? load<N>(own, count) : gather<N>(own, lane, count), sum);
+                    IsContiguous ? load<N>(own, count) : read_strided<N>(own, lane, count), sum);
   };
   long k = 0;
   for (; k + kChains <= depth; k += kChains) {
@@ -221,8 +267,8 @@ template <int N, class T>
                                       long y_lane, long depth, long count) {
   Vec<T, N> sum{};
   for (long k = 0; k < depth; ++k) {
-    sum = simd::fma(gather<N>(x + k * x_step, x_lane, count),
-                    gather<N>(y + k * y_step, y_lane, count), sum);
+    sum = simd::fma(read_strided<N>(x + k * x_step, x_lane, count),
+                    read_strided<N>(y + k * y_step, y_lane, count), sum);
   }
   return sum;
 }
@@ -244,10 +290,29 @@ struct Job {
     return static_cast<V*>(context->allocate_workspace(context, (count + 1) * sizeof(V)));
   }
 
+  /// Both give the kernel's status.
+  [[gnu::cold, gnu::noinline]] int bad_index(long index, long extent, int status) const {
+    char message[160];
+    __builtin_snprintf(
+        message, sizeof(message),
+        "index out of range: %ld is out of bounds for an axis of length %ld. Correct the indices.",
+        index, extent);
+    context->set_error(context, message);
+    return status;
+  }
+  [[gnu::cold, gnu::noinline]] int divided_by_zero() const {
+    context->set_error(context,
+                       "ZeroDivisionError: an integer is divided by 0. Correct the divisor.");
+    return 1;
+  }
+
+  OPBRIDGE_SIMD_INLINE int run_alone(OpbridgeRangeBody body, long items) {
+    return items <= 0 ? 0 : body(this, 0, items);
+  }
+
   /// Each of `items` has `size` elements, and a thread is worth waking for `worthwhile` of them.
   OPBRIDGE_SIMD_INLINE int run(OpbridgeRangeBody body, long items, long size, long worthwhile) {
-    if (items <= 0) return 0;
-    if (items == 1 || items * size < 2 * worthwhile) return body(this, 0, items);
+    if (items <= 1 || items * size < 2 * worthwhile) return run_alone(body, items);
     return context->parallel_for(context, items, worthwhile / size, body, this);
   }
 };

@@ -135,6 +135,38 @@ OPBRIDGE_SIMD_INLINE auto first_lanes(Count count) {
   return as<V>(kNumbers) < filled<V>(static_cast<ElementOf<V>>(count));
 }
 
+/// Whether a comparison held in any lane.
+template <class Mask>
+OPBRIDGE_SIMD_INLINE bool any(Mask mask) {
+  if constexpr (kLanesOf<Mask> == 1) {
+    return mask[0] != 0;
+  } else {
+    return any(split(mask).low | split(mask).high);
+  }
+}
+
+/// Computes a function of floats on as many doubles at a time as a register holds.
+template <class Function, class V, class... Rest>
+OPBRIDGE_SIMD_INLINE V in_doubles(Function function, V x, Rest... rest) {
+  using Doubles = Vec<double, kLanesOf<V>>;
+  if constexpr (kIsOversized<Doubles>) {
+    return join(in_doubles(function, split(x).low, split(rest).low...),
+                in_doubles(function, split(x).high, split(rest).high...));
+  } else {
+    return __builtin_convertvector(
+        function(__builtin_convertvector(x, Doubles), __builtin_convertvector(rest, Doubles)...),
+        V);
+  }
+}
+
+/// For the C library's functions, which take one double at a time.
+template <class Function, class V, class... Rest>
+[[gnu::noinline]] V each_lane(Function function, V x, Rest... rest) {
+  for (int i = 0; i < kLanesOf<V>; ++i)
+    x[i] = static_cast<ElementOf<V>>(function(x[i], rest[i]...));
+  return x;
+}
+
 }  // namespace detail
 
 /// `value` in each of N lanes, or of a whole register.

@@ -1,0 +1,31 @@
+// What the passes know of ATen's ops apart from their formulas.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace opbridge {
+
+struct OpTraits {
+  /// The composite that it starts.
+  enum class Root : std::uint8_t {
+    kOther,
+    kConvolution,
+    kDense,
+    kBatchMatmul,
+    kMaxPool,
+    kAttention
+  };
+
+  Root root = Root::kOther;
+  /// Whether it takes any strides, and gives channels-last results for channels-last operands.
+  bool keeps_channels_last = false;
+  /// If its result is `self` with some elements changed: the op that changes them in place.
+  std::string in_place;
+};
+
+/// For an op such as `aten::scatter.src`. Any other op has the defaults.
+[[nodiscard]] const OpTraits& traits_of(std::string_view op);
+
+}  // namespace opbridge

@@ -1,0 +1,39 @@
+"""``opbridge.compile``, which imports the tracer only when it is called."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+from torch import Tensor
+
+from opbridge._graph import GraphModule
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+
+def compile(
+    model: "Callable[..., Any] | ExportedProgram",
+    example_inputs: Tensor | Sequence[Any] | Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    freeze: bool = False,
+    *,
+    cuda_graph: bool = False,
+) -> GraphModule:
+    """Trace a module or function, and compile its forward pass into one native call.
+
+    ``example_inputs`` are its arguments, by position or by name. Their shapes are fixed, except as
+    ``dynamic_shapes`` says in the form that ``torch.export.export`` takes. An ``ExportedProgram``
+    brings both of those with it.
+
+    The result shares the model's weights and sees each change to them. With ``freeze`` it takes a
+    copy instead, which allows more optimisation. For training, use
+    ``torch.compile(model, backend="opbridge")``.
+
+    On a GPU, ``cuda_graph`` captures the launches once for each shape, and then replays them.
+    """
+    # Importing the tracer takes seconds.
+    from opbridge._compiler.exported import compile_exported
+
+    return cast(
+        GraphModule, compile_exported(model, example_inputs, dynamic_shapes, freeze, cuda_graph)
+    )
