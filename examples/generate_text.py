@@ -28,7 +28,7 @@ def load_model() -> Any:
 
 def decoding_step(model: Any, cache_length: int) -> nn.Module:
     """Takes a token and its position, and gives the logits for the next. It has its own cache."""
-    model.generation_config.cache_implementation = "static"
+    model.generation_config.update(use_cache=True, cache_implementation="static")
     step: nn.Module = TorchExportableModuleWithStaticCache(
         model, 1, cache_length, torch.device("cpu")
     )

@@ -20,6 +20,7 @@ TraitsTable list_traits() {
   of("bmm").root = kBatchMatmul;
   of("max_pool2d").root = of("max_pool2d_with_indices").root = kMaxPool;
   of("_scaled_dot_product_flash_attention_for_cpu").root = kAttention;
+  of("_scaled_dot_product_flash_attention_for_cpu_backward").root = kAttentionBackward;
   for (const std::string_view name :
        words("_adaptive_avg_pool2d adaptive_max_pool2d avg_pool2d cat max_pool2d "
              "max_pool2d_with_indices upsample_bilinear2d upsample_bilinear2d.vec "

@@ -15,7 +15,8 @@ struct OpTraits {
     kDense,
     kBatchMatmul,
     kMaxPool,
-    kAttention
+    kAttention,
+    kAttentionBackward,
   };
 
   Root root = Root::kOther;

@@ -71,6 +71,9 @@ struct Describer {
     if (root.scale) described.attributes["scale"] = {*root.scale};
     return described;
   }
+  Described operator()(const AttentionBackward& root) const {
+    return {"attention_backward", (*this)(root.forward).attributes};
+  }
   Described operator()(const OtherOp& root) const {
     Described described{root.call.op};
     for (const auto& [name, given] : root.call.arguments) {
@@ -94,8 +97,8 @@ std::string_view name_of(const cpu::Activation& activation) {
 }
 
 std::string_view name_of(Role role) {
-  constexpr std::array kNames{"data", "weight", "bias", "residual", "query",
-                              "key",  "value",  "mask", "argument"};
+  constexpr std::array kNames{"data",  "weight", "bias",   "residual",    "query",    "key",
+                              "value", "mask",   "output", "log_sum_exp", "gradient", "argument"};
   return kNames.at(static_cast<std::size_t>(role));
 }
 

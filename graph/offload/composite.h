@@ -34,6 +34,11 @@ struct Attention {
   std::optional<double> scale;
 };
 
+/// Its results are the gradients of the query, the key and the value.
+struct AttentionBackward {
+  Attention forward;
+};
+
 /// Any other pure op that has no formula. Each of the call's operands is a Role::kArgument.
 struct OtherOp {
   Call call;
@@ -48,6 +53,9 @@ enum class Role : std::uint8_t {
   kKey,
   kValue,
   kMask,
+  kOutput,
+  kLogSumExp,
+  kGradient,
   kArgument
 };
 
@@ -60,7 +68,8 @@ struct Composite {
     Value value;
   };
 
-  std::variant<Convolution, Dense, BatchMatmul, MaxPool, Attention, OtherOp> root;
+  std::variant<Convolution, Dense, BatchMatmul, MaxPool, Attention, AttentionBackward, OtherOp>
+      root;
   DLDevice device = kCpu;
   std::vector<Operand> operands;
   std::vector<Value> results;

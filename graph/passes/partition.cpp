@@ -42,6 +42,13 @@ Sizes selected(const Sizes& extents, const AxisMask& mask) {
 
 bool any(const AxisMask& mask) { return std::ranges::find(mask, true) != mask.end(); }
 
+double depth_of(const Fused& fused) {
+  double depth = 0;
+  for (const Fused::Term& term : fused.terms)
+    depth += term.kind == Fused::Term::Kind::kDot ? term.size.typical() : 0;
+  return depth;
+}
+
 /// Works from the last node to the first, so that all of a node's readers have their places.
 class Partitioner {
  public:
@@ -74,6 +81,8 @@ class Partitioner {
  private:
   using Kind = Fused::Term::Kind;
 
+  static constexpr double kFewRows = 8;
+
   struct Read {
     std::size_t node;
     /// Set for a plain load: one that is affine and unguarded, and that no index is made of. Only
@@ -95,7 +104,8 @@ class Partitioner {
     AxisMask reduced;
     std::vector<std::size_t> nodes;
     std::size_t ops = 0;
-    bool has_matmul = false;
+    /// The multiplications of its matmuls at each point.
+    double depth = 0;
     /// The first place where it may run, given the nodes that have been placed.
     std::size_t earliest = 0;
   };
@@ -139,7 +149,7 @@ class Partitioner {
     }
     if (const Fused* own = fused(at)) {
       group.ops += own->ops.size();
-      group.has_matmul |= own->has(Kind::kDot);
+      group.depth += depth_of(*own);
       return record_loads(at, *own);
     }
     for (const ValueId id : node.operands) reads_[graph_.values[id].base].push_back({at});
@@ -237,6 +247,17 @@ class Partitioner {
            std::ranges::any_of(reads_[graph_.nodes[at].results[0]], spreads_it);
   }
 
+  /// For the same reason, a matmul that threads could share stays out of a group with few rows.
+  ///
+  ///     rms_norm(x[1, 1536] @ w)     two kernels
+  [[nodiscard]] bool would_serialise_matmul(const Growing& group, const AxisMask& reduced,
+                                            double added_depth) const {
+    const double row = product(selected(group.domain, reduced)).typical();
+    const double all = product(group.domain).typical();
+    return any(reduced) && all < kFewRows * row &&
+           all * (group.depth + added_depth) > policy_.most_serial_elements;
+  }
+
   /// A pointwise node stays with the reduction that it follows, rather than join one of other axes.
   ///
   ///     y = x / x.sum(0);  s = y.sum(1)     the division ends the first kernel
@@ -268,13 +289,16 @@ class Partitioner {
   /// along which the node's result is the same. A reduction's `axes` are completed.
   bool adapt(Growing& group, std::size_t at, AxisMask unvarying, Axes& axes) const {
     const Fused& own = *fused(at);
-    if (!any(unvarying) && !own.has_rows()) return !would_leave_its_reduction(at, group);
+    if (!any(unvarying) && !own.has_rows()) {
+      return !would_leave_its_reduction(at, group) &&
+             !would_serialise_matmul(group, group.reduced, depth_of(own));
+    }
     if (own.has(Kind::kDot) || sweeps_other_axes(group, unvarying)) return false;
     if (any(unvarying)) {
       if (!brings_these_rows(at, group, unvarying)) return false;
     } else {
       // As for `sqrt(x.sum(1))`: the group gains the axes, and what it had is then done once a row.
-      if (group.has_matmul) return false;
+      if (group.depth != 0) return false;
       group.domain.insert(group.domain.end(), lineages_[at].row.begin(), lineages_[at].row.end());
       unvarying.resize(group.domain.size(), true);
     }
@@ -336,10 +360,10 @@ class Partitioner {
     const std::optional<Axes> axes = shared_axes(earlier, later);
     const std::optional<AxisMask> reduced =
         axes ? shared_rows(into, from, *axes, row) : std::nullopt;
-    if (!reduced) return false;
+    if (!reduced || would_serialise_matmul(into, *reduced, from.depth)) return false;
     into.reduced = *reduced;
     into.ops += from.ops;
-    into.has_matmul |= from.has_matmul;
+    into.depth += from.depth;
     into.earliest = std::max(into.earliest, from.earliest);
     for (const std::size_t node : std::exchange(from.nodes, {})) {
       for (int& axis : members_[node].axes) axis = axis < 0 ? axis : (*axes)[axis];

@@ -1,7 +1,7 @@
 """Between a model's own arguments and results, and the flat lists that its graph has."""
 
-import functools
 import dataclasses
+import functools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

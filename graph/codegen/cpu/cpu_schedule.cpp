@@ -84,6 +84,7 @@ CpuSchedule::CpuSchedule(const Fused& work, int vector_bytes)
   choose_lanes(vector_bytes);
   choose_items();
   if (!is_tiled) choose_held_values();
+  if (!is_tiled && sweeps.count > 1) choose_read_ahead();
   cost = 2 * std::ssize(fused.stores);
   for (TermId at = 0; at < forms.size(); ++at) cost += cost_of(at);
 }
@@ -171,6 +172,8 @@ void CpuSchedule::choose_items() {
   }
   if (is_tiled) {
     tile = lanes * (row_size == 1 ? 64 : fused.domain.back().typical() > 256 ? 16 : 4);
+    // A matmul's points are so costly that threads must share even a short axis.
+    if (row_size == 1 && fused.has(Kind::kDot)) tile = 4 * lanes;
     counters.push_back({"tile", pieces_of(fused.domain.back(), tile)});
   }
   is_shared = counters.empty() && sweeps.count == 1 && row_size.typical() > 1000 &&
@@ -186,6 +189,23 @@ void CpuSchedule::choose_items() {
 std::int64_t CpuSchedule::cost_of(TermId term) const {
   if (forms[term] == Form::kEachLane) return 4 * lanes;
   return forms[term] == Form::kVector ? fused.terms[term].cost() : 0;
+}
+
+void CpuSchedule::choose_read_ahead() {
+  const auto last_kept = std::find(fused.reduced.rbegin(), fused.reduced.rend(), false);
+  if (last_kept == fused.reduced.rend() || product(fused.domain).typical() < kCachedElements ||
+      row_size.typical() > kCachedElements / 2) {
+    return;
+  }
+  const auto axis = fused.reduced.rend() - last_kept - 1;
+  for (const Fused::Term& term : fused.terms) {
+    if (term.kind != Kind::kLoad) continue;
+    Fused::Access next = term.accesses[0];
+    const Sizes& strides = next.index.strides;
+    if (!next.index.terms.empty() || strides.back() != 1 || strides[axis] == 0) continue;
+    next.index.offset = next.index.offset + strides[axis];
+    read_ahead.push_back(std::move(next));
+  }
 }
 
 void CpuSchedule::choose_held_values() {

@@ -38,6 +38,8 @@ struct CpuSchedule {
   };
 
   static constexpr std::int64_t kShares = 64;
+  /// A larger tensor is unlikely to be in the cache.
+  static constexpr double kCachedElements = 1 << 16;
 
   CpuSchedule(const Fused& work, int vector_bytes);
 
@@ -76,6 +78,8 @@ struct CpuSchedule {
   std::vector<Form> forms;
   /// For each term that is held in an array for later sweeps, the sweep that computes it.
   std::map<TermId, int> held;
+  /// The second sweep finds its row in the cache, and meanwhile asks memory for these of the next.
+  std::vector<Fused::Access> read_ahead;
   /// In vector instructions, for each vector of the domain.
   std::int64_t cost = 0;
 
@@ -85,6 +89,7 @@ struct CpuSchedule {
   void choose_lanes(int vector_bytes);
   void choose_items();
   void choose_held_values();
+  void choose_read_ahead();
   [[nodiscard]] std::int64_t cost_of(TermId term) const;
 };
 

@@ -248,7 +248,10 @@ std::string CpuTerms::dot(const Fused::Term& term) {
                   ", ", y_step, ", ", end);
   }
   if (term.steps[0] == 1 && term.steps[1] == 1) {
-    return concat("dot_rows<", lanes, ", ", !is_tail_, ">(", x, ", ", y, ", ", end);
+    const bool reads_ahead = y_lane == term.size && (term.size * fused_.domain.back()).typical() >
+                                                        CpuSchedule::kCachedElements;
+    return concat("dot_rows<", lanes, ", ", !is_tail_, ", ", reads_ahead, ">(", x, ", ", y, ", ",
+                  end);
   }
   return concat("dot_columns<", lanes, ", ", y_lane == 1, ">(", x, ", ", x_step, ", ", y, ", ",
                 y_step, ", ", end);
@@ -273,7 +276,10 @@ std::string CpuTerms::take_head() {
 }
 
 std::string CpuTerms::reducer(const Fused::Term& term) const {
-  if (term.reduction == Reduction::kSum) return concat("Sum<", vector_type(term.dtype), ">{}");
+  if (term.reduction == Reduction::kSum) {
+    const bool is_row_of_floats = !schedule_.is_tiled && term.dtype == DType::kFloat32;
+    return concat(is_row_of_floats ? "RowSum<" : "Sum<", vector_type(term.dtype), ">{}");
+  }
   return concat("Folded<Fold::", name_of(term.reduction), ", ", vector_type(term.dtype), ">{",
                 constant(term.dtype, schedule_.lanes, identity_of(term, literal)), "}");
 }

@@ -40,6 +40,10 @@ class RootReader {
         return max_pool(composite.root.emplace<MaxPool>());
       case OpTraits::Root::kAttention:
         return attention(composite.root.emplace<Attention>());
+      case OpTraits::Root::kAttentionBackward:
+        return attention(composite.root.emplace<AttentionBackward>().forward) &&
+               operand(Role::kOutput, "out") && operand(Role::kLogSumExp, "logsumexp") &&
+               operand(Role::kGradient, "grad_out");
       default:
         return other_op();
     }

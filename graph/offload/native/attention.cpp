@@ -1,6 +1,9 @@
 #include "graph/offload/native/attention.h"
 
 #include <algorithm>
+#include <cmath>
+
+#include "graph/offload/native/decoding.h"
 
 namespace opbridge::cpu {
 namespace {
@@ -74,7 +77,8 @@ class BlockedAttention {
           routines_.softmax({scores + (row - first) * padded_keys_, keys,
                              p_.is_causal ? std::min(keys, row + 1) : keys, p_.scale,
                              p_.mask.data != nullptr ? p_.mask.at(batch, head, row) : nullptr});
-      if (p_.log_sum_exp.data != nullptr) *p_.log_sum_exp.at(batch, head, row) = log_sum_exp;
+      if (p_.log_sum_exp.data == nullptr) continue;
+      *p_.log_sum_exp.at(batch, head, row) = log_sum_exp == -HUGE_VALF ? 0 : log_sum_exp;
     }
     for (std::int64_t column = 0; column < p_.width; column += routines_.panel_width) {
       routines_.multiply({.rows = rows,
@@ -100,6 +104,7 @@ class BlockedAttention {
 }  // namespace
 
 void attend(const Machine& machine, const Attention& problem) {
+  if (is_decoding(machine, problem)) return attend_once(machine, problem);
   BlockedAttention(machine, problem).run();
 }
 

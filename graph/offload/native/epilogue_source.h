@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "graph/offload/composite.h"
+#include "kernels/base/cpu.h"
 
 namespace opbridge {
 
@@ -48,6 +49,11 @@ class EpilogueSource {
   std::optional<std::size_t> residual_;
   cpu::Activation activation_;
 };
+
+/// Without fused multiply-adds, the libraries are faster.
+[[nodiscard]] inline bool can_run_natively(const Composite& composite) {
+  return composite.is_cpu_float32() && cpu_level() >= 3 && EpilogueSource::can_read(composite);
+}
 
 /// Whether a value is absent, or has its last axis contiguous.
 [[nodiscard]] inline bool has_contiguous_rows(const Value* value) {

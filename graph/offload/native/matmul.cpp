@@ -12,6 +12,8 @@ constexpr std::int64_t kTaskColumns = 64;
 /// How much of `a` a task keeps in the second-level cache.
 constexpr std::int64_t kBlockFloats = 128 * 1024;
 constexpr std::int64_t kMostRows = 516;
+/// From this many rows, one copy of all of b costs little.
+constexpr std::int64_t kManyRows = 256;
 
 /// One block of the result, which one thread computes.
 struct Block {
@@ -40,6 +42,9 @@ int workers_for(const Machine& machine, const Matmul& p) {
   return machine.workers_for(static_cast<double>(p.batch * p.n) * static_cast<double>(p.k + 8) *
                              static_cast<double>(p.m + 2));
 }
+
+/// Those go at the speed of the writes to c, which like to stay within a few pages.
+bool has_short_sums(const Matmul& p) { return p.k * p.n <= kBlockFloats / 2; }
 
 /// The whole of one panel of a block, but for `b`.
 PanelProduct product_of(const Matmul& p, const Block& block, std::int64_t column) {
@@ -87,9 +92,7 @@ class BlockedProduct {
   [[nodiscard]] Blocking choose_blocking() const {
     const std::int64_t sharers = divide_up(workers_, p_.batch);
     const std::int64_t widest = packs_a_ ? 8 * kTaskColumns : kTaskColumns;
-    // Short sums go at the speed of the writes to c, which like to stay within a few pages.
-    const std::int64_t tallest =
-        packed_ != nullptr && p_.k * p_.n <= kBlockFloats / 2 ? 48 : kMostRows;
+    const std::int64_t tallest = packed_ != nullptr && has_short_sums(p_) ? 48 : kMostRows;
     std::int64_t down = divide_up(p_.m, std::min(kBlockFloats / depth_, tallest));
     std::int64_t across = divide_up(p_.n, widest);
     if (p_.m >= p_.n || divide_up(p_.n, kTaskColumns) < 2 * sharers) {
@@ -212,6 +215,9 @@ void matmul(const Machine& machine, const Matmul& problem, const Matrix& b) {
   const bool is_thin = problem.m <= kFewRows || problem.n <= 4;
   if (sums_are_contiguous && is_thin && problem.k >= 2 * machine.routines().lanes) {
     multiply_by_dots(machine, problem, b);
+  } else if (problem.batch == 1 && problem.m >= kManyRows && has_short_sums(problem) &&
+             problem.a.column_stride == 1) {
+    matmul(machine, problem, PackedMatrix(machine, b, problem.k, problem.n));
   } else {
     BlockedProduct(machine, problem, &b, nullptr).run();
   }

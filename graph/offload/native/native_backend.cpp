@@ -2,9 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 
-#include "graph/offload/native/attention.h"
+#include "graph/offload/native/attention_steps.h"
 #include "graph/offload/native/convolution.h"
 #include "graph/offload/native/epilogue_source.h"
 #include "graph/offload/native/separable.h"
@@ -13,11 +12,6 @@ namespace opbridge {
 namespace {
 
 using Tensors = std::span<const DLTensor* const>;
-
-/// Without fused multiply-adds, the libraries are faster.
-bool can_run(const Composite& composite) {
-  return composite.is_cpu_float32() && cpu_level() >= 3 && EpilogueSource::can_read(composite);
-}
 
 std::int64_t extent(const Value& value, std::size_t axis) { return *value.shape[axis].constant(); }
 
@@ -76,7 +70,7 @@ class ConvolutionStep final : public BackendStep {
  public:
   static bool accepts(const Composite& composite) {
     const Value& weight = *composite.find(Role::kWeight);
-    if (!can_run(composite) || !weight.constant || weight.shape.size() > 4) return false;
+    if (!can_run_natively(composite) || !weight.constant || weight.shape.size() > 4) return false;
     const std::int64_t groups = composite.as<Convolution>().groups;
     return groups == 1 || (extent(weight, 0) == groups && extent(weight, 1) == 1);
   }
@@ -172,7 +166,7 @@ class SeparableConvolutionStep final : public BackendStep {
 class MaxPoolStep final : public BackendStep {
  public:
   static bool accepts(const Composite& composite) {
-    return can_run(composite) && composite.results.size() == 1;
+    return can_run_natively(composite) && composite.results.size() == 1;
   }
 
   MaxPoolStep(const Composite& composite, const Host& host)
@@ -192,7 +186,7 @@ class MaxPoolStep final : public BackendStep {
 class ProductStep final : public BackendStep {
  public:
   static bool accepts(const Composite& composite) {
-    return can_run(composite) && has_contiguous_rows(&composite.results[0]) &&
+    return can_run_natively(composite) && has_contiguous_rows(&composite.results[0]) &&
            has_contiguous_rows(composite.find(Role::kResidual));
   }
 
@@ -246,62 +240,6 @@ class ProductStep final : public BackendStep {
   std::shared_ptr<const void> owner_;
 };
 
-class AttentionStep final : public BackendStep {
- public:
-  static bool accepts(const Composite& composite) {
-    const Sizes& queries = composite.find(Role::kQuery)->shape;
-    const Sizes& keys = composite.find(Role::kKey)->shape;
-    const Value* mask = composite.find(Role::kMask);
-    if (!can_run(composite) || queries.size() != 4 || keys != composite.find(Role::kValue)->shape ||
-        keys[0] != queries[0] || (mask != nullptr && mask->shape.back() != keys[2])) {
-      return false;
-    }
-    const bool heads_fit =
-        keys[1] == queries[1] || (keys[1].constant() && queries[1].constant() &&
-                                  *queries[1].constant() % *keys[1].constant() == 0);
-    return heads_fit && has_contiguous_rows(&composite.results[0]) &&
-           std::ranges::all_of(composite.operands, [](const Composite::Operand& operand) {
-             return has_contiguous_rows(&operand.value);
-           });
-  }
-
-  AttentionStep(const Composite& composite, const Host& host)
-      : machine_(host), root_(composite.as<Attention>()) {}
-
-  void run(Tensors operands, Tensors results, std::span<Buffer> /*returned*/) const override {
-    const std::int64_t* query = operands[0]->shape;
-    const std::int64_t* key = operands[1]->shape;
-    if (key[1] == 0) return;
-    const auto scale = static_cast<float>(root_.scale.value_or(1 / std::sqrt(query[3])));
-    cpu::Attention problem{query[0], query[1], query[1] / key[1], query[2], key[2],
-                           query[3], scale,    root_.is_causal};
-    problem.query = heads<const float>(operands[0]);
-    problem.key = heads<const float>(operands[1]);
-    problem.value = heads<const float>(operands[2]);
-    if (operands.size() > 3) problem.mask = heads<const float>(operands[3]);
-    problem.output = heads<float>(results[0]);
-    if (results.size() > 1) {
-      const std::int64_t* strides = results[1]->strides;
-      problem.log_sum_exp = {floats_in(results[1]), strides[0], strides[1], strides[2]};
-    }
-    cpu::attend(machine_, problem);
-  }
-
- private:
-  /// Broadcasts as a mask does.
-  template <class Element>
-  static cpu::Heads<Element> heads(const DLTensor* tensor) {
-    const auto stride = [&](int from_end) {
-      const int axis = tensor->ndim - from_end;
-      return axis < 0 || tensor->shape[axis] == 1 ? 0 : tensor->strides[axis];
-    };
-    return {floats_in(tensor), stride(4), stride(3), stride(2)};
-  }
-
-  cpu::Machine machine_;
-  Attention root_;
-};
-
 }  // namespace
 
 Backend native_backend() {
@@ -315,7 +253,8 @@ Backend native_backend() {
                   pattern_of<MaxPool, MaxPoolStep>(kChannelsLast, kNone),
                   pattern_of<Dense, ProductStep>(kAsGiven, kAny),
                   pattern_of<BatchMatmul, ProductStep>(kAsGiven, kNone),
-                  pattern_of<Attention, AttentionStep>(kAsGiven, kNone),
+                  attention_pattern(),
+                  attention_backward_pattern(),
               },
           .join = &SeparableConvolutionStep::join};
 }

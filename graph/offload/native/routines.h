@@ -107,6 +107,19 @@ struct Scores {
   const float* mask = nullptr;
 };
 
+/// The same row, on the way back.
+struct ScoreGradients {
+  /// They become the weights.
+  Scores scores;
+  /// Those of the weights, which become those of the scores. As writable as the scores.
+  float* gradients = nullptr;
+  float log_sum_exp = 0;
+  /// The row of attention's output, and its gradient.
+  const float* output = nullptr;
+  const float* output_gradient = nullptr;
+  std::int64_t width = 0;
+};
+
 struct Routines {
   /// Floats in a vector, and columns in a panel.
   std::int64_t lanes;
@@ -137,8 +150,10 @@ struct Routines {
   /// Applies the epilogue too. False if some sum is not finite.
   bool (*winograd_output)(const Windows& windows, const WinogradTiles& tiles);
 
-  /// Turns scores into weights, or zeros if all are masked. Returns their log-sum-exp.
+  /// Turns scores into weights, or zeros if all are masked. Returns their log-sum-exp, which
+  /// is then minus infinity.
   float (*softmax)(const Scores& scores);
+  void (*softmax_backward)(const ScoreGradients& row);
 };
 
 extern const Routines kLevel1Routines;

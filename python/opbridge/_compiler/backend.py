@@ -62,6 +62,8 @@ def backend(
     )
     # It merges inputs that overlap, and would then replay a returned view from the wrong one.
     settings = {"view_replay_for_aliased_outputs": False} if _share_memory(example_inputs) else {}
+    # A pointwise value that only a matmul of the backward reads is computed again, and not saved.
+    settings["ban_recompute_materialized_backward"] = False
     with functorch_config.patch(settings):
         return differentiate(module, example_inputs)
 

@@ -171,8 +171,17 @@ void dot_tile(const PanelProduct& p, std::int64_t row, std::int64_t column) {
       }
     }
   };
+  // The next tile's columns, if they follow these, and as much of what comes after the product.
+  const float* const next = b[0] + kDotColumns * p.b_stride;
+  const float* const upcoming = p.upcoming_count > 0 ? p.upcoming + column * p.depth : next;
   std::int64_t i = 0;
-  for (; i + kLanes <= p.depth; i += kLanes) add_terms(i);
+  for (; i + kLanes <= p.depth; i += kLanes) {
+    OPBRIDGE_UNROLL for (int line = 0; line < kDotColumns * kLanes; line += 16) {
+      __builtin_prefetch(next + i * kDotColumns + line);
+      __builtin_prefetch(upcoming + i * kDotColumns + line, 0, 2);
+    }
+    add_terms(i);
+  }
   if (i < p.depth) add_terms(i, p.depth - i);
   OPBRIDGE_UNROLL for (int r = 0; r < Rows; ++r) {
     OPBRIDGE_UNROLL for (int j = 0; j < kDotColumns; ++j) {

@@ -25,6 +25,7 @@ const Routines OPBRIDGE_ROUTINES = {
     .winograd_weights = winograd_weights,
     .winograd_output = winograd_output,
     .softmax = softmax,
+    .softmax_backward = softmax_backward,
 };
 
 }  // namespace opbridge::cpu

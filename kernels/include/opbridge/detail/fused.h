@@ -165,6 +165,25 @@ struct Sum<V, float> {
   }
 };
 
+/// The same for a sum that stays in registers. Two chains take turns, so that an addition need not
+/// wait for the one before.
+template <class V>
+struct RowSum : Sum<V, float> {
+  V other{};
+
+  OPBRIDGE_SIMD_INLINE void add(V v, long turn) {
+    const V next = other + v;
+    other = this->recent;
+    this->recent = next;
+    if (__builtin_expect((turn & 15) == 15, 0)) *this = {joined().settled()};
+  }
+  OPBRIDGE_SIMD_INLINE void merge(const RowSum& part) { Sum<V, float>::merge(part.joined()); }
+  [[nodiscard]] OPBRIDGE_SIMD_INLINE float total() const { return joined().total(); }
+  [[nodiscard]] OPBRIDGE_SIMD_INLINE Sum<V, float> joined() const {
+    return {this->recent + other, this->low, this->high};
+  }
+};
+
 /// Doubles keep what each addition rounded away.
 template <class V>
 struct Sum<V, double> {
@@ -219,11 +238,15 @@ OPBRIDGE_SIMD_INLINE V add_pairs(V a, V b) {
 }
 
 /// Lane `j` is the dot product of `x` and row `j` of `y`. Both are contiguous along `depth`.
-template <int N, bool IsWhole, class T>
+/// `ReadsAhead` asks memory for the rows that follow.
+template <int N, bool IsWhole, bool ReadsAhead, class T>
 [[gnu::noinline]] Vec<T, N> dot_rows(const T* x, const T* y, long row, long depth, long count) {
   Vec<T, N> sums[N] = {};
   const auto step = [&](long k, auto... left) __attribute__((always_inline)) {
     const auto shared = load<N>(x + k, left...);
+#pragma GCC unroll 16
+    for (int line = 0; ReadsAhead && line < N * N; line += 64 / sizeof(T))
+      __builtin_prefetch(y + N * (row + k) + line);
 #pragma GCC unroll 16
     for (int j = 0; j < N; ++j) {
       const T* own = y + (IsWhole || j < count ? j : 0) * row;
