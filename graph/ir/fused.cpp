@@ -62,6 +62,27 @@ void Fused::for_each_index(const std::function<void(Index&)>& visit) {
   }
 }
 
+void Fused::drop_unused_terms() {
+  std::vector<bool> used = terms_behind_indices();
+  for (const Store& store : stores) used[store.term] = true;
+  for (TermId at = terms.size(); at-- != 0;) {
+    if (!used[at]) continue;
+    for (const TermId input : terms[at].inputs) used[input] = true;
+  }
+  std::vector<TermId> renamed;
+  std::vector<Term> kept;
+  for (TermId at = 0; at < terms.size(); ++at) {
+    renamed.push_back(kept.size());
+    if (!used[at]) continue;
+    for (TermId& input : kept.emplace_back(std::move(terms[at])).inputs) input = renamed[input];
+  }
+  terms = std::move(kept);
+  for (Store& store : stores) store.term = renamed[store.term];
+  for_each_index([&](Index& index) {
+    for (auto& [term, multiple] : index.terms) term = renamed[term];
+  });
+}
+
 std::vector<bool> Fused::terms_behind_indices() const {
   std::vector<bool> behind(terms.size());
   for (const Store& store : stores) {

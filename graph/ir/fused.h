@@ -110,6 +110,9 @@ struct Fused {
   /// Calls `visit` with the index of each store, load, test and kIndex.
   void for_each_index(const std::function<void(Index&)>& visit);
 
+  /// Removes the terms that no store depends on, and renumbers the others.
+  void drop_unused_terms();
+
   /// By term: whether an address, a test or a kIndex is computed from it.
   [[nodiscard]] std::vector<bool> terms_behind_indices() const;
 };

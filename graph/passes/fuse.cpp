@@ -22,6 +22,7 @@ class Fuser {
       const Node& node = graph_.nodes[member.node];
       if (needed[node.results[0]] || is_dead) store(node);
     }
+    fused_.drop_unused_terms();
     for (Fused::Store& store : fused_.stores) store.access.tensor += node_.operands.size();
     for (const ValueId id : node_.operands) needed[graph_.values[id].base] = true;
     fused_.pattern = pattern();

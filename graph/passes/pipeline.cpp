@@ -14,6 +14,7 @@
 #include "graph/passes/group_heads.h"
 #include "graph/passes/isolate_outputs.h"
 #include "graph/passes/join_steps.h"
+#include "graph/passes/keep_gaps.h"
 #include "graph/passes/lower.h"
 #include "graph/passes/merge_siblings.h"
 #include "graph/passes/offload.h"
@@ -26,19 +27,10 @@
 namespace opbridge {
 namespace {
 
-constexpr std::array kOptionalPasses{"common_subexpressions",
-                                     "fold_constants",
-                                     "group_heads",
-                                     "dead_code",
-                                     "fold_scales",
-                                     "merge_siblings",
-                                     "offload",
-                                     "join_steps",
-                                     "inline",
-                                     "split_column_sums",
-                                     "partition",
-                                     "fuse",
-                                     "plan_memory"};
+constexpr std::array kOptionalPasses{
+    "common_subexpressions", "fold_constants", "group_heads", "dead_code",  "keep_gaps",
+    "fold_scales",           "merge_siblings", "offload",     "join_steps", "inline",
+    "split_column_sums",     "partition",      "fuse",        "plan_memory"};
 
 template <class Pass>
 void run(Graph& graph, std::string_view name, const PassWatcher& watch, const Pass& pass) {
@@ -67,6 +59,7 @@ Graph simplify(Graph graph, const Framework& framework, const PassWatcher& watch
       [&](Graph given) { return fold_constants(std::move(given), framework); });
   run(graph, "group_heads", watch, group_heads);
   run(graph, "dead_code", watch, remove_dead_code);
+  run(graph, "keep_gaps", watch, keep_gaps);
   const Host& host = framework.host();
   run(graph, "fold_scales", watch,
       [&](Graph given) { return fold_scales(std::move(given), host); });

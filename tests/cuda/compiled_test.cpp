@@ -85,14 +85,14 @@ TEST_F(CompiledOnGpu, BindsToTheCurrentGpuAndSplitsALongRowIntoPhases) {
   EXPECT_EQ(run(program, 1 << 20), 1);
 
   EXPECT_THAT(seen,
-              ElementsAre("1 4 sizes 2 7 shares 1", "1 4 sizes 262144 1048576 workspace shares 128",
-                          "1 4 sizes 262144 1048576 workspace shares 128"));
+              ElementsAre("1 4 sizes 2 7 shares 1", "1 4 sizes 262144 1048576 workspace shares 64",
+                          "1 4 sizes 262144 1048576 workspace shares 64"));
   EXPECT_THAT(take_log(),
               ElementsAre(StartsWith("load \x7f"
                                      "ELF"),
-                          EndsWith("on second GPU: 1x1x1 blocks of 256x1x1, 0 shared bytes"),
-                          EndsWith("1x128x1 blocks of 256x1x1, 0 shared bytes"),
-                          EndsWith("1x1x1 blocks of 256x1x1, 0 shared bytes")));
+                          EndsWith("on second GPU: 1x1x1 blocks of 2x64x1, 0 shared bytes"),
+                          EndsWith("1x64x1 blocks of 512x1x1, 0 shared bytes"),
+                          EndsWith("1x1x1 blocks of 512x1x1, 0 shared bytes")));
   EXPECT_EQ(OnRecordingDriver::host.current_device, 0);
 }
 

@@ -36,7 +36,7 @@ Graph read_with(std::string_view old_text = "", std::string_view new_text = "") 
 }
 
 TEST(ReadGraph, GivesAGraphThatFusesAndPlans) {
-  const Graph graph = fuse_kernels(read_with(), {});
+  const Graph graph = fuse_kernels(read_with(), {}, {});
 
   ASSERT_EQ(graph.nodes.size(), 2U);
   EXPECT_EQ(graph.nodes[0].name, "fused_amax_sub");
@@ -52,7 +52,7 @@ TEST(ReadGraph, ACallWhoseTracedTypeDisagreesIsNotMatched) {
 
 TEST(ReadGraph, RefusesWhatIsInconsistent) {
   const std::vector<std::array<std::string, 3>> faults{
-      {R"("version": 1)", R"("version": 3)", "Upgrade opbridge"},
+      {R"("version": 1)", R"("version": 4)", "Upgrade opbridge"},
       {R"("operands": [0, 1])", R"("operands": [0, 3])", "used before it is made"},
       {"[[0, 2]]", "[[0, 1]]", "defined twice"},
       {R"({"tensor": 1})", R"({"tensor": 2})", "names no operand"},

@@ -29,12 +29,24 @@ def test_the_demo_learns_with_the_loss_curve_of_pytorch():
     assert float(re.search(r"at most (\S+)\.", output)[1]) < 1e-3
 
 
-def test_fine_tuning_a_pretrained_model():
+def download_or_skip(model):
     hub = pytest.importorskip("huggingface_hub")
     try:
-        hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
+        hub.hf_hub_download(model, "model.safetensors")
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
+
+
+def test_a_bundle_generates_eagers_text():
+    download_or_skip("HuggingFaceTB/SmolLM2-135M")
+    output = run_example("generate_text.py", "--tokens", "20")
+    ours, eager = re.findall(r"tokens/s: (.*)", output)
+    assert ours == eager
+    assert len(ours.split()) > 10
+
+
+def test_fine_tuning_a_pretrained_model():
+    download_or_skip("HuggingFaceTB/SmolLM2-135M-Instruct")
     output = run_example("finetune_smollm.py", "--steps", "2")
     plain, ours = ([*map(float, row.split())] for row in re.findall(r"losses: (.*)", output))
     assert len(ours) == 2

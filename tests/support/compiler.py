@@ -1,13 +1,16 @@
 """What the compiler's tests share."""
 
+import contextlib
 import os
 import re
+from unittest import mock
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from opbridge import GraphModule
 from opbridge._compiler.decompositions import decompositions
+from opbridge._compiler.importer import Importer
 from opbridge._compiler.roles import Roles
 from opbridge._compiler.split import split
 
@@ -29,6 +32,21 @@ def explain(net):
     if isinstance(net, torch.fx.GraphModule):
         return "".join(part.explain() for part in net.children() if isinstance(part, GraphModule))
     return net.explain()
+
+
+@contextlib.contextmanager
+def explained():
+    """Afterwards, the list has what `explain` says of each graph that was compiled meanwhile."""
+    graphs, texts, original = [], [], Importer.compile
+
+    def compile_and_note(*args, **kwargs):
+        graphs.append(original(*args, **kwargs))
+        return graphs[-1]
+
+    torch.compiler.reset()
+    with mock.patch.object(Importer, "compile", compile_and_note):
+        yield texts
+    texts += [graph.explain().decode() for graph in graphs]
 
 
 def steps(net):

@@ -5,16 +5,19 @@ from torch import nn
 
 
 class Holder(nn.Module):
-    """Runs `step(self, x)`, with the given buffers."""
+    """Runs `step(self, *inputs)`, with the given buffers and parameters."""
 
-    def __init__(self, step, **buffers):
+    def __init__(self, step, **tensors):
         super().__init__()
         self.step = step
-        for name, tensor in buffers.items():
-            self.register_buffer(name, tensor)
+        for name, tensor in tensors.items():
+            if isinstance(tensor, nn.Parameter):
+                self.register_parameter(name, tensor)
+            else:
+                self.register_buffer(name, tensor)
 
-    def forward(self, x):
-        return self.step(self, x)
+    def forward(self, *inputs):
+        return self.step(self, *inputs)
 
 
 def dense():

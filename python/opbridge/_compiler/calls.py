@@ -87,7 +87,7 @@ def read_call(node: fx.Node, symbol: Callable[[Any], Json]) -> Call:
 
 
 def _written_parts(given: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The arguments that are views of a larger tensor. Takes their descriptions out of ``given``."""
+    """The arguments that are views of a larger tensor, as ``given`` has them. Takes those out."""
 
     def take(name: str, *keys: str) -> list[Any]:
         items = [given.pop(f"_{name}_{key}") for key in keys]

@@ -21,9 +21,11 @@ _NAMES = """
     _softmax_backward_data addcdiv addcmul elu elu_backward gelu_backward glu hardsigmoid_backward
     hardswish_backward hardtanh_backward leaky_relu_backward lerp logsumexp mish mish_backward
     mse_loss mse_loss_backward native_dropout_backward native_group_norm_backward native_layer_norm
-    native_layer_norm_backward select_backward sigmoid_backward silu_backward slice_backward softplus softplus_backward tanh_backward threshold
-    threshold_backward
+    native_layer_norm_backward select_backward sigmoid_backward silu_backward slice_backward
+    softplus softplus_backward tanh_backward threshold threshold_backward
 """
+#: The ops on lists that optimizers use. Item by item, each parameter's update is one kernel.
+_FOR_EACH = "add addcdiv addcmul div lerp maximum mul neg pow reciprocal sign sqrt sub"
 
 
 #: The CPU computes these in float32 for 16-bit inputs. PyTorch's formulas round a threshold first,
@@ -133,6 +135,20 @@ def _for_floats(formula: Formula) -> Formula:
     return run
 
 
+def _item_by_item(name: str) -> Formula:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        count = next(len(each) for each in args if isinstance(each, list | tuple))
+        items = zip(*(x if isinstance(x, list | tuple) else [x] * count for x in args), strict=True)
+        if name.startswith("addc"):
+            return [getattr(torch, name)(*item[:3], value=(*item, 1)[3]) for item in items]
+        return [
+            getattr(torch, "clamp_min" if name == "maximum" else name)(*item, **kwargs)
+            for item in items
+        ]
+
+    return run
+
+
 def _is_float(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
@@ -158,6 +174,10 @@ def _in_float32(op: Any, formula: Formula | None) -> Formula:
 def decompositions() -> dict[Any, Formula]:
     table: dict[Any, Any] = get_decompositions([getattr(aten, name) for name in _NAMES.split()])
     table[aten.native_group_norm.default] = _group_norm
+    for name in _FOR_EACH.split():
+        packet = getattr(aten, f"_foreach_{name}")
+        for overload in {"default", "List", "Scalar", "ScalarList"} & set(packet.overloads()):
+            table[getattr(packet, overload)] = _item_by_item(name)
     table |= {op: _in_float32(op, table.get(op)) for op in _IN_FLOAT32}
     return table | {
         aten.addcmul.default: _for_floats(table[aten.addcmul.default]),

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from opbridge._compiler import probes
-from opbridge._compiler.aliasing import refuse_writes_to_shared_state
+from opbridge._compiler.aliasing import refuse_shared_memory, refuse_writes_to_shared_state
 from opbridge._compiler.lowering import Lowering, Request
 from opbridge._compiler.programs import example_of, shapes_of
 from opbridge._compiler.recording import Arguments, Example, Recorder, Recording
@@ -115,7 +115,7 @@ def _record(recorder: Recorder, example: Example) -> tuple[Recording, dict[str, 
     # Copies are dense, and tracing cannot take two of them for one tensor.
     leaves = [x.detach().clone() if isinstance(x, Tensor) else x for x in given]
     while True:
-        recording = recorder.record(Example(spec.unflatten(leaves), example.dynamic_shapes))
+        recording = recorder.record_somehow(Example(spec.unflatten(leaves), example.dynamic_shapes))
         inputs = dict(zip(recording.inputs, given, strict=True))
         layouts = {
             node.name: describe_layout(
@@ -123,10 +123,15 @@ def _record(recorder: Recorder, example: Example) -> tuple[Recording, dict[str, 
             )
             for node, by_offset in _layouts_that_matter(recorder, recording).items()
         }
+        # With its gaps in the trace, a view of a larger buffer is written where it lies.
+        written = set() if example.dynamic_shapes else recording.aliasing.written() & inputs.keys()
+        for node in written:
+            refuse_shared_memory(recorder.name, {node.name: inputs[node]}, [node.name])
         unfaithful = [
             at
             for at, node in enumerate(recording.inputs)
-            if node.name in layouts and not has_layout(leaves[at], layouts[node.name])
+            if (node.name in layouts and not has_layout(leaves[at], layouts[node.name]))
+            or (node in written and leaves[at].stride() != given[at].stride())
         ]
         if not unfaithful:
             return recording, layouts

@@ -72,11 +72,13 @@ class Lowering:
         constants = {target: original(x) for target, x in self._program.constants.items()}
         state = self._program.state_dict | constants
         written, user_inputs = self._written(), []
+        written_ids = {id(state[target]) for target in written if target in state}
         placeholders = self._graph.find_nodes(op="placeholder")
         for node, spec in zip(placeholders, self._program.graph_signature.input_specs, strict=True):
             target = str(spec.target)
             is_fixed = self._request.freeze or target in self._traced.literals
-            is_live = target in written or not is_fixed
+            is_second_name = not node.users and id(state.get(target)) in written_ids
+            is_live = target in written or not (is_fixed or is_second_name)
             if spec.kind is InputKind.USER_INPUT:
                 user_inputs.append(node)
             elif is_live and isinstance(state.get(target), Tensor):

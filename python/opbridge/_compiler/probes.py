@@ -1,10 +1,7 @@
 """Finds out what a trace depends on, by tracing the model again with that one thing changed."""
 
-import contextlib
 import copy
-import logging
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,20 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from opbridge._compiler.behaviour import behave_alike, give_same_result
-from opbridge._compiler.recording import Arguments, Example, Prelude, Recorder, Recording
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """A trace that fails is an answer here, but PyTorch would log it as an error."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)
+from opbridge._compiler.recording import Arguments, Example, Prelude, Recorder, Recording, quietly
 
 
 def _again(recorder: Recorder, example: Example, prelude: Prelude | None) -> Recording | None:

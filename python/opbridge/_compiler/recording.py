@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -56,6 +58,19 @@ class Recording:
     @functools.cached_property
     def aliasing(self) -> Aliasing:
         return Aliasing(self.graph)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """A trace that fails is an answer here, but PyTorch would log it as an error."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
 
 
 def shape_env_of(program: ExportedProgram) -> Any:
@@ -162,6 +177,7 @@ class Recorder:
 
     def __init__(self, model: nn.Module, name: str) -> None:
         self.model, self.name = model, name
+        self._is_strict = False
         #: The attributes of each module that is part of the model or that it called, by their id.
         self.modules: dict[int, dict[str, Any]] = {}
         self.add_modules(model)
@@ -174,7 +190,35 @@ class Recorder:
         self.modules.update((id(attributes), attributes) for attributes in found)
         return found
 
+    def record_somehow(self, example: Example) -> Recording:
+        """Where running the model fails, Dynamo may still read its code, as for calls of NumPy."""
+        try:
+            return self.record(example)
+        except Exception as error:
+            if not (self._is_strict or str(error).startswith(f"{self.name}: ")):
+                self._is_strict = True
+                with contextlib.suppress(Exception), quietly():
+                    return self.record(example)
+            raise
+
+    def _record_strictly(self, example: Example, prelude: Prelude | None) -> Recording:
+        """Nothing can watch the model, so whatever a probe would ask about is taken to matter."""
+        if prelude is not None:
+            raise NotImplementedError("strict export runs no code before the model's")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*side effects")
+            program = torch.export.export(
+                self.model, *example.arguments, dynamic_shapes=example.dynamic_shapes, strict=True
+            )
+        recording = Recording(example, program, Noticed(reads_strides=True, reads_offsets=True))
+        own = {id(x) for x in (*self.model.parameters(), *self.model.buffers())}
+        if not all(id(x) in own or is_literal(node) for node, x in recording.state.items()):
+            raise NotImplementedError("nothing would notice a change to a tensor from outside")
+        return recording
+
     def record(self, example: Example, prelude: Prelude | None = None) -> Recording:
+        if self._is_strict:
+            return self._record_strictly(example, prelude)
         run = _Run(self, prelude)
         with run.installed():
             program = torch.export.export(

@@ -16,8 +16,7 @@ from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 from opbridge._compiler.behaviour import behave_alike, symbols_in_common
-from opbridge._compiler.probes import quietly
-from opbridge._compiler.recording import Example, Recorder, Recording
+from opbridge._compiler.recording import Example, Recorder, Recording, quietly
 from opbridge._compiler.sizes import Json, compare, difference, expression, translate
 from opbridge._compiler.tracing import Traced
 

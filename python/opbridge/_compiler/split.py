@@ -56,7 +56,7 @@ class _Splitter:
         return self._run_of[self._roles.root(write.all_input_nodes[1])]
 
     def _in_place(self, writes: Mapping[fx.Node, fx.Node]) -> dict[fx.Node, fx.Node]:
-        """Those of the writes whose old value nothing reads after the run that makes the new one."""
+        """Those whose old value nothing reads after the run that makes the new one."""
         last_run: dict[fx.Node, float] = {}
         run = -1
         for node, role in self._roles.items():

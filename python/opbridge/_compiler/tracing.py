@@ -6,7 +6,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch import fx
+from torch import fx, nn
 from torch._C import DispatchKey
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
@@ -27,9 +27,36 @@ def _decomposed(recording: Recording) -> ExportedProgram:
     formulas = composites | decompositions()
     blocks = [block for node in recording.graph.nodes for block in node.meta.get("autocast", ())]
     casts = torch._C._is_any_autocast_enabled() or any(is_enabled for *_, is_enabled in blocks)
+    written = recording.aliasing.written()
+    apart = [x for node, x in recording.state.items() if node in written]
     with _opened_under_autocast(composites if casts else {}):
-        program: ExportedProgram = recording.program.run_decompositions(formulas)
-    return program
+        return _decomposed_apart(recording.program, formulas, set(map(id, apart)))
+
+
+def _decomposed_apart(program: ExportedProgram, formulas: Any, ids: set[int]) -> ExportedProgram:
+    """Gives each name of a tensor in ``ids`` memory of its own meanwhile.
+
+    Export fails on a written buffer that has a second name, or that it cannot tell is disjoint from
+    another. One whose elements really are read by another name has been refused by now.
+    """
+    tables = program.state_dict, program.constants
+    originals = [{name: x for name, x in table.items() if id(x) in ids} for table in tables]
+    for table, found in zip(tables, originals, strict=True):
+        table.update({name: _blank_like(x) for name, x in found.items()})
+    try:
+        result: ExportedProgram = program.run_decompositions(formulas)
+    finally:
+        for table, found in zip(tables, originals, strict=True):
+            table.update(found)
+    for table in result.state_dict, result.constants:
+        table.update({name: x for found in originals for name, x in found.items() if name in table})
+    return result
+
+
+def _blank_like(x: Any) -> Any:
+    extent = x.untyped_storage().nbytes() // x.element_size()
+    blank = x.new_empty(extent).as_strided(x.shape, x.stride(), x.storage_offset()).detach()
+    return nn.Parameter(blank, x.requires_grad) if isinstance(x, nn.Parameter) else blank
 
 
 @contextlib.contextmanager
