@@ -113,6 +113,10 @@ void print_term(std::ostream& out, const Fused::Term& term) {
   if (term.kind == Fused::Term::Kind::kFormula)
     return print_formula(out, *term.formula, term.inputs);
   out << kNames.at(static_cast<std::size_t>(term.kind));
+  if (term.kind == Fused::Term::Kind::kReduce) {
+    out << std::array{" sum", " product", " max", " min"}.at(
+        static_cast<std::size_t>(term.reduction));
+  }
   if (term.kind == Fused::Term::Kind::kReal) out << " " << std::bit_cast<double>(term.real);
   for (const Fused::Access& access : term.accesses) {
     out << " $" << access.tensor << "[" << access.index << "]";

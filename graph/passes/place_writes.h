@@ -9,9 +9,8 @@ namespace opbridge {
 /// Gives a `home` to each update's result, and to the new value of each argument that is written.
 ///
 ///     k2 = index_copy_(k, i, x);  y = attention(q, k2, v)     `k2` takes the memory of `k`
-///     k2 = index_copy_(k, i, x);  y = k2 - k                  `k` is copied, and `k2` is copied
-///     back p2 = p - 0.1 * g                                        `p2` is stored straight into
-///     `p`
+///     k2 = index_copy_(k, i, x);  y = k2 - k                  `k` is copied, and `k2` copied back
+///     p2 = p - 0.1 * g                                        `p2` is stored straight into `p`
 ///
 /// A value takes over another's memory only if no later node reads that. So this must be the last
 /// pass that adds, removes or moves nodes. With `lowers`, the copies that it adds are Fused nodes.

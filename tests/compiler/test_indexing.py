@@ -3,12 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 import opbridge
 from support.compiler import compile_traced, steps, trace
 from support.cuda_emulator import check_cuda_kernels, list_steps, needs_nvrtc
-from support.holders import Holder
 
 RANDOM = torch.Generator().manual_seed(0)
 X, IDS = torch.randn(37, 70, generator=RANDOM), torch.randint(37, [37], generator=RANDOM)
@@ -164,45 +162,44 @@ def test_bert_has_no_aten_step():
         assert "aten::" not in net.explain()
 
 
-def rms_norm():
-    def step(self, x):
-        return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * self.weight
-
-    return Holder(step, weight=nn.Parameter(torch.ones(70)))
+def rms_norm_backward(x, grad, weight, scale):
+    y, scaled = x * scale, grad * weight
+    return (grad * y).sum([0, 1]), scale * (scaled - y * (scaled * y).mean(-1, keepdim=True))
 
 
-NORMS = [rms_norm, lambda: nn.LayerNorm(70)]
+def layer_norm_backward(x, grad, weight, _):
+    leaves = [each.detach().requires_grad_() for each in (x, weight, weight)]
+    return torch.autograd.grad(F.layer_norm(leaves[0], [70], *leaves[1:]), leaves, grad)
 
 
-def norm_backward(norm):
-    def run(x, grad, *weights):
-        leaves = [each.detach().requires_grad_() for each in (x, *weights)]
-        named = dict(zip(dict(norm.named_parameters()), leaves[1:], strict=True))
-        return torch.autograd.grad(torch.func.functional_call(norm, named, leaves[0]), leaves, grad)
+each_norm = pytest.mark.parametrize(
+    ("run", "sums"), [(rms_norm_backward, 1), (layer_norm_backward, 2)]
+)
 
-    weights = [torch.randn_like(each) for each in norm.parameters()]
-    return run, [X.repeat(9, 1).view(3, 111, 70), torch.randn(3, 111, 70), *weights]
+
+def norm_inputs():
+    return [*torch.randn(2, 3, 111, 70), torch.randn(70), torch.rand(3, 111, 1)]
 
 
 @pytest.mark.parametrize("symbolic", [False, True])
-@pytest.mark.parametrize("make", NORMS)
-def test_a_norms_backward_reads_each_tensor_once(make, symbolic):
-    run, inputs = norm_backward(make())
+@each_norm
+def test_a_norms_backward_reads_each_tensor_once(run, sums, symbolic):
+    inputs = norm_inputs()
     net = compile_traced(trace(run, *inputs, symbolic=symbolic))
     torch.testing.assert_close(net(*inputs), run(*inputs), rtol=1e-4, atol=1e-4)
     _, *totals = steps(net)
-    assert totals == ["reduction: sum"] * (len(inputs) - 2)
+    assert totals == ["reduction: sum"] * sums
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("make", NORMS)
-def test_it_does_on_a_gpu_too(make):
+@each_norm
+def test_it_does_on_a_gpu_too(run, sums):
     def compare(got, wanted, name):
         torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
 
-    run, inputs = norm_backward(make())
+    inputs = norm_inputs()
     _, *totals = check_cuda_kernels(trace(run, *inputs), inputs, compare)
-    assert [kernel["name"] for kernel in totals] == ["fused_sum"] * (len(inputs) - 2)
+    assert [kernel["name"] for kernel in totals] == ["fused_sum"] * sums
 
 
 @needs_nvrtc

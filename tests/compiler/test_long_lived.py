@@ -10,7 +10,7 @@ from support import allocated_bytes, run_python
 
 def test_an_arena_goes_with_its_graph():
     def function(x):
-        return (x * 2).flip(0).sum()
+        return (x * 2).cumsum(0).sum()
 
     x = torch.ones(1 << 20)
     kept, dropped = (opbridge.compile(function, x, [{0: Dim.AUTO(min=2)}]) for _ in range(2))

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import re
 
 import pytest
 import torch
@@ -12,7 +13,20 @@ from opbridge import _native
 from support.compiler import THOROUGH, compile_traced, steps, trace
 from support.cuda_emulator import check_cuda_kernels, needs_nvrtc
 
-OPS = sorted({name.removeprefix("aten::").partition(".")[0] for name in _native.table_ops()})
+#: Ops that one of PyTorch's functions chooses among. test_table_rows.py reaches each of them.
+FAMILIES = {
+    r"(reflection|replication)_pad\dd": "pad",
+    r"_?upsample_nearest.*": "interpolate",
+    r"(_unsafe_)?index": "__getitem__",
+}
+
+
+def sampled_as(op):
+    found = (family for pattern, family in FAMILIES.items() if re.fullmatch(pattern, op))
+    return next(found, op.removesuffix("_"))
+
+
+OPS = sorted({sampled_as(re.split(r"::|\.", name)[1]) for name in _native.table_ops()})
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 DTYPES += [torch.float16, torch.bfloat16, torch.float64]
 
@@ -35,6 +49,8 @@ STAND_INS = {
 def samples(op, dtype, device):
     name, function = STAND_INS.get(op, (op, None))
     for info in op_db:
+        if name == "interpolate" and "nearest" not in info.variant_test_name:
+            continue
         if info.name in (name, f"nn.functional.{name}") and dtype in info.supported_dtypes(device):
             for sample in info.sample_inputs(device, dtype):
                 if not sample.kwargs.get("inplace"):
@@ -86,7 +102,8 @@ def assert_same(got, wanted, label):
 
 
 @pytest.mark.parametrize("part", range(8))
-def test_samples_match_pytorch(part, device):
+def test_samples_match_pytorch(part, device, monkeypatch):
+    monkeypatch.setenv("OPBRIDGE_SKIP_PASSES", "fold_constants")
     ops = OPS[part::8]
     cases = {op: list(chosen_samples(op, OPS.index(op), device)) for op in ops}
     labels = [f"{op} {sample.summary()}" for op in ops for _, sample in cases[op]]
@@ -97,7 +114,7 @@ def test_samples_match_pytorch(part, device):
     for one, other, label in zip(got, wanted, labels, strict=True):
         assert_same(one, other, label)
     fused = collections.Counter(
-        op for step in steps(net) for op in step.partition(": ")[2].split(", ")
+        sampled_as(op) for step in steps(net) for op in step.partition(": ")[2].split(", ")
     )
     assert [op for op in ops if not fused[op]] == [], "no sample reached these ops' generated code"
 
@@ -120,6 +137,7 @@ SPECIAL = [0.0, -0.0, 1e-45, -1e-40, 1e-30, 1e-8, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5
 SPECIAL += [-20.0, 88.0, 89.0, -104.0, 1e30, -1e30, float("inf"), float("-inf"), float("nan")]
 UNARY = "abs neg sign floor ceil trunc round reciprocal sqrt rsqrt exp expm1 log log2 log10 log1p"
 UNARY += " tanh sigmoid erf relu leaky_relu hardtanh hardsigmoid hardswish silu isnan isinf"
+UNARY += " sin cos"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -127,6 +145,7 @@ def test_special_values_match_pytorch(dtype, device):
     x = torch.tensor(SPECIAL, dtype=dtype, device=device)
     ops = [getattr(torch.ops.aten, name) for name in UNARY.split()]
     pairs = [torch.maximum, torch.minimum, torch.div, torch.lt, torch.ne, torch.clamp_min]
+    pairs += [torch.atan2, torch.pow]
 
     def run(x):
         return [op(x) for op in ops] + [op(x, x[:, None]) for op in pairs]

@@ -104,7 +104,7 @@ def test_an_elementwise_kernel_is_one_flat_loop(tmp_path, monkeypatch):
 def chain_of_sums(x):
     """Kernels that cannot fuse, each of which reads the last one's result for the last time."""
     for axis in [0, 1, 0, 1, 0, 1]:
-        x = x - x.mean(axis, keepdim=True) * 0.5
+        x = x - x.amax(axis, keepdim=True) * 0.5
     return x
 
 

@@ -177,7 +177,7 @@ def test_short_cases_are_saved_with_their_code(tmp_path):
         import opbridge, torch
         net, (x, wanted) = opbridge.load_graph("net.opb"), torch.load("case.pt")
         torch.testing.assert_close(net(x), wanted)
-        assert "1 steps, 1 fused" in net.explain()
+        assert "2 steps, 2 fused" in net.explain()
         assert net(x.to("meta")).shape == wanted.shape
     """
     run_python(code, cwd=tmp_path, CXX="/nowhere/c++", OPBRIDGE_CACHE_DIR=tmp_path / "cache")

@@ -1,6 +1,7 @@
 """Every overload in the op table, called directly with each kind of argument, is generated code."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -17,8 +18,39 @@ CHOICES = {
     "exponent": [1, 2, 3, 0.5, -0.5, -1, -2],
     "max_val": [0.5],
     "negative_slope": [0.25],
+    "rounding_mode": [None, "trunc", "floor"],
     "size": [[3, 3]],
 }
+
+
+def moving_arguments(overload, x, y, at):
+    """For an op that moves data. `x` and `y` are 3 by 3, and `at` holds two positions."""
+    if found := re.search(r"(pad|nearest|exact)(\d)d", overload):
+        rank = int(found[2])
+        image = x[:2, :2].expand(*[2] * rank, 2, 2)
+        return [image, [1] * 2 * rank if found[1] == "pad" else [4] * rank]
+    return {
+        "arange": [5],
+        "arange.start": [2, 5],
+        "arange.start_step": [9, 2, -2],
+        "cat": [[x, y], 1],
+        "stack": [[x, y], 1],
+        "flip": [x, [1]],
+        "roll": [x, [1], [1]],
+        "repeat": [x, [2, 1, 2]],
+        "constant_pad_nd": [x, [1, -1, 0, 2], 1],
+        "tril": [x],
+        "triu": [x, 1],
+        "slice_scatter": [x, y[:2], 0, 0, 3, 2],
+        "select_scatter": [x, y[0], 1, -1],
+        "embedding": [x, at],
+        "gather": [x, 1, at[None]],
+        "index.Tensor": [x, [None, at]],
+        "_unsafe_index.Tensor": [x, [at]],
+        "index_select": [x, 1, at],
+        "index_copy": [x, 0, at, y[:2]],
+        "index_put": [x, [at], y[0]],
+    }.get(overload.removeprefix("aten::"))
 
 
 def operands(dtype, device):
@@ -27,6 +59,7 @@ def operands(dtype, device):
         x.to(device, dtype),
         y.to(device, dtype),
         z.to(device, dtype),
+        torch.tensor([2, 0], device=device),
         x.to(device) > z.to(device),
     ]
 
@@ -39,7 +72,11 @@ def choices(op, argument, tensors, mask):
         return [1 if kind == "int" else [1]]
     if name == "device":
         return [mask.device]
-    if name in CHOICES and (name, op.overloadpacket) != ("alpha", torch.ops.aten.addmm):
+    if (
+        name in CHOICES
+        and "Tensor" not in kind
+        and (name, op.overloadpacket) != ("alpha", torch.ops.aten.addmm)
+    ):
         return CHOICES[name]
     if "Tensor" in kind:
         x = next(tensors)
@@ -54,6 +91,10 @@ def choices(op, argument, tensors, mask):
 def results(overload, *inputs):
     packet, _, name = overload.removeprefix("aten::").partition(".")
     op = getattr(getattr(torch.ops.aten, packet), name or "default")
+    if given := moving_arguments(overload, inputs[0], inputs[1], inputs[3]):
+        on_device = {"device": inputs[0].device} if packet == "arange" else {}
+        yield op(*given, **on_device)
+        return
     arguments, tensors = op._schema.arguments, iter(inputs)
     for values in itertools.product(
         *(choices(op, each, tensors, inputs[-1]) for each in arguments)
@@ -65,6 +106,8 @@ def results(overload, *inputs):
 def traced_calls(dtype, device):
     """Also gives the function and its inputs."""
     names = [name for name in OVERLOADS if ("bitwise" in name) != dtype.is_floating_point]
+    # The compiler makes the ops in place of those that write a copy. Only export keeps `.vec`.
+    names = [name.removesuffix("_").removesuffix(".vec") for name in names]
 
     def run(*inputs):
         return [y for overload in names for y in results(overload, *inputs)]

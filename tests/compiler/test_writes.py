@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import opbridge
+from support import ROOT
 from support.compiler import explained
 from support.holders import Holder
 
@@ -209,3 +210,11 @@ def test_another_librarys_op_may_keep_what_it_wrote():
     got = [net(torch.full([3], value)) for value in (0.0, 1.0)]
     assert [x.tolist() for x in kept] == [[1] * 3, [3] * 3]
     torch.testing.assert_close(got[1], function(torch.ones(3)))
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_bundle_keeps_its_state(version):
+    net = opbridge.load_graph(ROOT / f"tests/compiler/data/writes_version_{version}.opb")
+    x = torch.ones(3)
+    assert [net(x, torch.tensor([at]))[0] for at in (0, 3, 0)] == [1, 3, 6]
+    assert (x.tolist(), net.rows[:, 0].tolist()) == ([8, 8, 8], [4, 0, 0, 2])

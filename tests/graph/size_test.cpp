@@ -32,6 +32,12 @@ TEST(Size, RefusesOverflowAndDivisionByZero) {
                Error);
 }
 
+TEST(Size, KnowsQuotientsAndSigns) {
+  EXPECT_EQ((kRows * kColumns * 2 + 1).quotient_by(kColumns), kRows * 2);
+  EXPECT_FALSE((kRows - 1).is_nonnegative());
+  EXPECT_TRUE((kRows - 1).is_nonnegative({&kRows, 1}));
+}
+
 struct PlainArithmetic {
   const Extents& extents;
 
@@ -56,6 +62,7 @@ TEST(Size, RandomExpressionsKeepTheirValues) {
       const auto& [size, value] = known.emplace_back(
           Size::apply(op, left, right), PlainArithmetic::apply(op, left_value, right_value));
       ASSERT_EQ(size.evaluate(extents), value) << size;
+      ASSERT_TRUE(value >= 0 || !size.is_nonnegative()) << size;
       ASSERT_EQ(size.fold<std::int64_t>(PlainArithmetic{extents}), value) << size;
     }
   }

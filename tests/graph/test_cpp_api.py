@@ -1,5 +1,7 @@
 """<opbridge/graph.h>, in a program that has no Python."""
 
+import shutil
+
 import torch
 
 import opbridge
@@ -23,9 +25,12 @@ def test_a_program_runs_bundles_and_system_libraries(tmp_path):
         f'#define UNDEFINED_NAMES\n#define BLOB "{tmp_path / "blob"}"\n#include "{ROOT / PACKED}"\n'
     )
 
+    shutil.copy(ROOT / "tests/compiler/data/writes_version_3.opb", tmp_path / "state.opb")
+
     printed = build_and_run(ROOT / "tests/graph/program", tmp_path, tmp_path / "model.c")
 
     assert printed.splitlines() == [
+        "3 3 4 8 3 9 0",
         "60",
         'default {"nodes" gain',
         "x 1 1",

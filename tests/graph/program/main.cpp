@@ -16,9 +16,31 @@ void run(opbridge::GraphExecutor executor) {
   }
 }
 
+float first_of(const at::Tensor& tensor) { return *tensor.const_data_ptr<float>(); }
+
+/// Its model stores `x` as row `at` of a buffer, doubles `x`, and returns the sum of the rows.
+void run_with_state() {
+  const auto factory = opbridge::GraphFactory::load("state.opb");
+  opbridge::GraphExecutor executor = factory.create_executor();
+  const at::Tensor x = at::ones({3});
+  executor.set_input("x", x);
+  executor.set_input("at", at::ones({1}, at::kLong));
+  executor.run();
+  const at::Tensor kept = executor.get_output(1);
+  opbridge::GraphExecutor copy = executor;
+  executor.set_input("at", at::ones({1}, at::kLong).mul_(2));
+  executor.run();
+  copy.run();
+  std::cout << executor.output_count() << ' ' << first_of(executor.get_output(0)) << ' '
+            << first_of(copy.get_output(0)) << ' ' << first_of(x) << ' ' << first_of(kept.sum())
+            << ' ' << first_of(executor.get_output(1).sum()) << ' '
+            << first_of(factory.params().at("rows").sum()) << '\n';
+}
+
 }  // namespace
 
 int main() {
+  run_with_state();
   const auto linked = opbridge::GraphFactory::system_library();
   run(linked.create_executor());
   std::cout << linked.module_name() << ' ' << linked.graph_json().substr(0, 8) << ' '

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <random>
 #include <vector>
@@ -40,6 +41,8 @@ std::vector<Claim<T>> claims() {
       {"tanh", kTanh, [](X x) { return std::tanh(x); }, 3},
       {"sigmoid", kSigmoid, [](X x) { return 1 / (1 + std::exp(-x)); }, 3},
       {"erf", kErf, [](X x) { return std::erf(x); }, 1.5},
+      {"sin", kSin, [](X x) { return std::sin(x); }, 1},
+      {"cos", kCos, [](X x) { return std::cos(x); }, 1},
   };
 }
 
@@ -123,6 +126,28 @@ void expect_bounds(const Arithmetic<T> (&widths)[kWidths], std::size_t count) {
   }
 }
 
+/// Each sample meets 128 others, and so each special value meets each.
+void expect_bounds_of_pairs(const Arithmetic<float>& simd) {
+  const std::vector<float> all = samples<float>(512);
+  std::vector<float> x;
+  std::vector<float> y;
+  for (std::size_t at = 0; at < all.size(); ++at) {
+    x.insert(x.end(), 128, all[at]);
+    for (std::size_t other = 0; other < 128; ++other) y.push_back(all[at / 256 * 128 + other]);
+  }
+  std::vector<float> z(x.size());
+  for (const Operation operation : {kAtan2, kPow, kFmod}) {
+    simd.map_pairs(operation, x.data(), y.data(), z.data(), std::ssize(x));
+    for (std::size_t at = 0; at < z.size(); ++at) {
+      const double a = x[at];
+      const double b = y[at];
+      const std::array exact{std::atan2(a, b), std::pow(a, b), std::fmod(a, b)};
+      ASSERT_LE(error_in_ulps(z[at], exact.at(operation)), operation == kFmod ? 0 : 1)
+          << "operation " << +operation << " of " << a << " and " << b << " gave " << z[at];
+    }
+  }
+}
+
 template <class T>
 void expect_nan_to_spread(const Arithmetic<T>& simd) {
   for (int lane = 0; lane < simd.lanes; ++lane) {
@@ -168,6 +193,10 @@ INSTANTIATE_AT_EACH_LEVEL(Math);
 TEST_P(Math, FloatFunctionsKeepTheirBounds) { expect_bounds(level().floats, 1 << 15); }
 
 TEST_P(Math, DoubleFunctionsKeepTheirBounds) { expect_bounds(level().doubles, 1 << 13); }
+
+TEST_P(Math, FunctionsOfTwoFloatsKeepTheirBounds) {
+  for (const auto& simd : level().floats) expect_bounds_of_pairs(simd);
+}
 
 // Takes about a quarter of an hour for each level. Run it after changing a formula.
 TEST_P(Math, DISABLED_EveryFloatKeepsTheBounds) {

@@ -23,6 +23,8 @@ V apply(Function function, V x) {
     case kLog1p: return simd::log1p(x);
     case kTanh: return simd::tanh(x);
     case kSigmoid: return simd::sigmoid(x);
+    case kSin: return simd::sin(x);
+    case kCos: return simd::cos(x);
     default: return simd::erf(x);
   }
   // clang-format on
@@ -35,6 +37,16 @@ constexpr Arithmetic<T> kArithmetic = {
         [](Function function, const T* x, T* y, long count) {
           for (long i = 0; i < count; i += N) {
             simd::store(y + i, apply(function, simd::load<N>(x + i)));
+          }
+        },
+    .map_pairs =
+        [](Operation operation, const T* x, const T* y, T* z, long count) {
+          for (long i = 0; i < count; i += N) {
+            const auto a = simd::load<N>(x + i);
+            const auto b = simd::load<N>(y + i);
+            if (operation == kAtan2) simd::store(z + i, simd::atan2(a, b));
+            if (operation == kPow) simd::store(z + i, simd::pow(a, b));
+            if (operation == kFmod) simd::store(z + i, simd::fmod(a, b));
           }
         },
     .combine =

@@ -20,14 +20,19 @@ enum Function : unsigned char {
   kTanh,
   kSigmoid,
   kErf,
+  kSin,
+  kCos,
   kFunctionCount
 };
+
+enum Operation : unsigned char { kAtan2, kPow, kFmod };
 
 template <class T>
 struct Arithmetic {
   int lanes;
   /// `count` is a multiple of `lanes`.
   void (*map)(Function function, const T* x, T* y, long count);
+  void (*map_pairs)(Operation operation, const T* x, const T* y, T* z, long count);
   /// One vector each.
   void (*combine)(const T* a, const T* b, const T* c, T* maximum, T* minimum, T* fma);
   void (*reduce)(const T* x, T* sum, T* max, T* min);
