@@ -74,7 +74,7 @@ class Matcher {
       match.rewrite = std::make_shared<const Rewrite>(call.complete(row_.rewrite(call)));
       return match.rewrite->space.size() > kMostAxes ? "it has too many axes" : "";
     } catch (const TracedCall::Unfit& unfit) {
-      return unfit.reason;
+      return unfit.what();
     }
   }
 

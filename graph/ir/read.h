@@ -1,4 +1,4 @@
-// The JSON in which the importer hands over a graph, and bundles store it. docs/compiler.md lists
+// The JSON in which the importer hands over a graph, and bundles store it. docs/formats.md lists
 // its fields.
 #pragma once
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -44,8 +45,8 @@ struct Rewrite {
 class TracedCall {
  public:
   /// Says why no code can be generated for the call.
-  struct Unfit {
-    std::string reason;
+  struct Unfit : std::runtime_error {
+    using std::runtime_error::runtime_error;
   };
 
   struct Tensor {

@@ -1,5 +1,7 @@
 """Exported programs, keywords, buffers that are held twice, and code that only Dynamo can read."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -149,3 +151,33 @@ def test_a_llama_decodes_from_a_bundle_with_no_aten_step(tmp_path):
         torch.testing.assert_close(net(**token(position)), theirs(**token(position)))
     assert "aten::" not in net.explain() or not HAS_AVX2
     assert "clone" not in net.explain()
+
+
+def test_a_programs_keywords_have_no_places():
+    class Digits(nn.Module):
+        def forward(self, a, b, c):
+            return a + 10 * b + 100 * c
+
+    a, b, c = torch.arange(1.0, 4.0)
+    net = opbridge.compile(torch.export.export(Digits(), (a,), {"c": c, "b": b}))
+    assert net(a, b=b, c=c) == 321
+    with pytest.raises(TypeError, match="the first 1 by either"):
+        net(a, b, c)
+
+
+def test_numpys_memory_is_live_and_its_state_is_refused():
+    array, x = np.ones(1, "f"), torch.ones(1)
+    net = opbridge.compile(lambda x: x * torch.from_numpy(array), x)
+    array[:] = 3
+    assert net(x) == 3
+
+    def counts(x):
+        array[0] += 1
+        return x * torch.from_numpy(array)
+
+    for function in counts, lambda x: x + np.random.rand(), lambda x: x + random.random():
+        with pytest.raises(RuntimeError, match="may change a later call"):
+            opbridge.compile(function, x)
+    assert array[0] == 3
+    with pytest.raises(RuntimeError, match="numpy"):
+        opbridge.compile(lambda x: torch.from_numpy(x.numpy() / 3), torch.tensor([2**24 + 1]))

@@ -218,3 +218,30 @@ def test_a_stored_bundle_keeps_its_state(version):
     x = torch.ones(3)
     assert [net(x, torch.tensor([at]))[0] for at in (0, 3, 0)] == [1, 3, 6]
     assert (x.tolist(), net.rows[:, 0].tolist()) == ([8, 8, 8], [4, 0, 0, 2])
+
+
+@torch.library.custom_op("writes::increment", mutates_args=["x"])
+def increment(x: torch.Tensor) -> None:
+    x.add_(1)
+
+
+@torch.library.custom_op("writes::increment_all", mutates_args=["tensors"])
+def increment_all(tensors: list[torch.Tensor]) -> None:
+    torch._foreach_add_(tensors, 1)
+
+
+@pytest.mark.parametrize("entry", ["compile", "backend", "buffers"])
+@pytest.mark.parametrize("write", [increment, lambda x: increment_all([x])])
+def test_an_op_writes_the_right_part_of_a_slice(entry, write):
+    def function(x):
+        write(x[1].add_(10))
+        return x + 0
+
+    for lay_out in lambda x: x[1:], lambda x: x[:3].t():
+        memory, wanted = torch.zeros(2, 4, 3)
+        if entry == "buffers":
+            opbridge.compile(Holder(lambda self: function(self.x), x=lay_out(memory)), ())()
+        else:
+            compiled(entry, function, (torch.zeros(3, 3),))(lay_out(memory))
+        function(lay_out(wanted))
+        assert torch.equal(memory, wanted)

@@ -22,8 +22,8 @@ class DecodingAttention {
 
   void run() {
     // It waits for memory, so it counts as if it had more rows.
-    const double work = 2.0 * static_cast<double>(p_.batch * p_.keys * p_.width) *
-                        static_cast<double>(p_.heads + 4 * p_.heads / p_.group);
+    const std::int64_t rows = p_.heads + 4 * p_.heads / p_.group;
+    const double work = 2.0 * static_cast<double>(p_.batch * p_.keys * p_.width * rows);
     machine_.run(p_.batch * p_.heads / p_.group * blocks_, machine_.workers_for(work),
                  p_.group * kBlockKeys, [&](std::int64_t task, Worker& worker) {
                    compute(task / blocks_ * p_.group, task % blocks_, worker.scratch);

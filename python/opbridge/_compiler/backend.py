@@ -11,6 +11,7 @@ from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+from opbridge._compiler.calls import views_as_copies, writes_a_list
 from opbridge._compiler.decompositions import decompositions
 from opbridge._compiler.effects import unwrap_effects
 from opbridge._compiler.roles import Roles
@@ -64,10 +65,16 @@ def backend(
     settings = {"view_replay_for_aliased_outputs": False} if _share_memory(example_inputs) else {}
     # A pointwise value that only a matmul of the backward reads is computed again, and not saved.
     settings["ban_recompute_materialized_backward"] = False
-    with functorch_config.patch(settings):
+    is_offset = any(x.storage_offset() != 0 for x in _stored(example_inputs))
+    as_copies = is_offset or any(map(writes_a_list, module.graph.nodes))
+    with functorch_config.patch(settings), views_as_copies(as_copies):
         return differentiate(module, example_inputs)
 
 
+def _stored(inputs: Sequence[Any]) -> list[Tensor]:
+    return [x for x in inputs if isinstance(x, Tensor) and torch._C._has_storage(x)]
+
+
 def _share_memory(inputs: Sequence[Any]) -> bool:
-    tensors = [x for x in inputs if isinstance(x, Tensor) and torch._C._has_storage(x)]
+    tensors = _stored(inputs)
     return len({x.untyped_storage()._cdata for x in tensors}) < len(tensors)

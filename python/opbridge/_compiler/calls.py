@@ -1,9 +1,11 @@
 """An FX node's op and arguments, in the graph format."""
 
+import contextlib
+import importlib
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -41,6 +43,30 @@ class Call:
         return self.op.namespace == "aten" and not is_random and bool(self.op._schema.returns)
 
 
+def views_as_copies(wanted: bool = True) -> contextlib.AbstractContextManager[Any]:
+    """Makes tracing give an op that writes a view a copy of it, which is then put back.
+
+    Otherwise it names the view by its place in the storage. That is wrong if the traced tensor did
+    not start at 0, or if PyTorch runs the call on a tensor that lies otherwise.
+    """
+    if not wanted:
+        return contextlib.nullcontext()
+    patch: Any = importlib.import_module("torch._inductor.config").patch
+    return cast(contextlib.AbstractContextManager[Any], patch(enable_auto_functionalized_v2=False))
+
+
+def names_a_place(node: fx.Node) -> bool:
+    return "_all_bases" in node.kwargs and any(
+        key.endswith("_storage_offset") for key in node.kwargs
+    )
+
+
+def writes_a_list(node: fx.Node) -> bool:
+    schema = getattr(getattr(node.target, "default", node.target), "_schema", None)
+    arguments = schema.arguments if schema else ()
+    return any(each.is_write and each.type.kind() == "ListType" for each in arguments)
+
+
 def named_arguments(node: fx.Node) -> dict[str, Any]:
     op: Any = node.target
     names = (argument.name for argument in op._schema.arguments)
@@ -50,6 +76,7 @@ def named_arguments(node: fx.Node) -> dict[str, Any]:
 def read_call(node: fx.Node, symbol: Callable[[Any], Json]) -> Call:
     """Raises InexpressibleError unless the node can be a step."""
     op: Any = node.target
+    given: dict[str, Any]
     written: dict[str, int] = {}
     parts: dict[str, dict[str, Any]] = {}
     if getattr(op, "__name__", "") in ("auto_functionalized", "auto_functionalized_v2"):
@@ -74,7 +101,7 @@ def read_call(node: fx.Node, symbol: Callable[[Any], Json]) -> Call:
         call.arguments[argument.name] = (
             {"written": value["tensor"]} if argument.name in written else value
         )
-    wholes: dict[fx.Node, int] = {}
+    wholes: dict[Any, int] = {}
     for name, part in parts.items():
         position = call.arguments[name]["written"]
         call.parts[position] = tree_map(lambda size: translate(size, symbol), part)

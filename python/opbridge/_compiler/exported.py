@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from opbridge._compiler import probes
 from opbridge._compiler.aliasing import refuse_shared_memory, refuse_writes_to_shared_state
+from opbridge._compiler.calls import names_a_place, views_as_copies
 from opbridge._compiler.lowering import Lowering, Request
 from opbridge._compiler.programs import example_of, shapes_of
 from opbridge._compiler.recording import Arguments, Example, Recorder, Recording
@@ -45,7 +46,7 @@ def compile_exported(
         module: nn.Module = model.module()
     else:
         module = model if isinstance(model, nn.Module) else _Function(model)
-    bound = inspect.signature(module.forward).bind(*given[0], **given[1])
+    bound = _signature(module).bind(*given[0], **given[1])
     # In the order of the parameters, which is that of the graph's inputs.
     named = {key: given[1][key] for key in [*bound.arguments, *given[1]] if key in given[1]}
     arguments = given[0], named
@@ -56,6 +57,30 @@ def compile_exported(
     with _plain_modes():
         request = Request(name, bound, freeze, cuda_graph)
         return _compile(Recorder(module, name), request, Example(arguments, dynamic_shapes))
+
+
+def _signature(module: nn.Module) -> inspect.Signature:
+    """An exported module lists its keywords last, in the example's order, as if they had places."""
+    signature = inspect.signature(module.forward)
+    if not (isinstance(module, fx.GraphModule) and hasattr(module, "_in_spec")):
+        return signature
+    spec: Any = module._in_spec
+    keywords = spec.child(1).context
+    return signature.replace(
+        parameters=[
+            each.replace(kind=each.KEYWORD_ONLY) if name in keywords else each
+            for name, each in signature.parameters.items()
+        ]
+    )
+
+
+def _lower(recording: Recording, request: Request) -> Lowering:
+    traced = Traced(recording)
+    lowering = Lowering(traced, request)
+    if lowering.obstacles and any(map(names_a_place, traced.program.graph.nodes)):
+        with views_as_copies():
+            return Lowering(Traced(recording), request)
+    return lowering
 
 
 def _as_arguments(model: Any, example_inputs: Any) -> Arguments:
@@ -89,15 +114,13 @@ def _compile(recorder: Recorder, request: Request, example: Example) -> nn.Modul
     probes.refuse_python_state(recorder, recording)
     written = recording.aliasing.written() & recording.state.keys()
     refuse_writes_to_shared_state(request.name, recording.state, written)
-    main = Lowering(Traced(recording), request)
+    main = _lower(recording, request)
     convention = _with_findings(main, recorder, recording, request.arguments, layouts)
 
     alternatives: list[Any] = []
 
     def add_alternative(other: Recording) -> None:
-        alternatives.append(
-            Lowering(Traced(other), request).as_alternative(main, convention.untracked)
-        )
+        alternatives.append(_lower(other, request).as_alternative(main, convention.untracked))
 
     # At length 1, a call that copied may give a view.
     main.small_sizes.explore(recorder, not layouts, add_alternative)

@@ -40,10 +40,16 @@ class Noticed:
     aliased: set[int] = dataclasses.field(default_factory=set)
     #: The Python state that it changed, as ``Snapshot.restore`` gives it.
     changes: dict[int, Hashable] = dataclasses.field(default_factory=dict)
+    #: The NumPy arrays that it holds.
+    arrays: list[Any] = dataclasses.field(default_factory=list)
+
+    def holds_in_array(self, x: Tensor) -> bool:
+        starts = ((each.ctypes.data, each.nbytes) for each in self.arrays)
+        return any(0 <= x.data_ptr() - start < size for start, size in starts)
 
     def original(self, constant: Any) -> Any:
         """Export keeps only the ``.data`` of a captured parameter, which would go stale."""
-        return self.captured.get(_place(constant), constant) if _is_real(constant) else constant
+        return self.captured.get(place_of(constant), constant) if _is_real(constant) else constant
 
 
 class Faithful(TorchFunctionMode):
@@ -99,7 +105,7 @@ class Faithful(TorchFunctionMode):
             elif _is_real(x):
                 sources[id(x)] = x
             if _is_real(x) and isinstance(x, nn.Parameter):
-                self._noticed.captured[_place(x)] = x
+                self._noticed.captured[place_of(x)] = x
         return sources
 
     def _check_squeeze(self, input: Tensor, *axes: Any, **named: Any) -> None:
@@ -129,5 +135,5 @@ def _is_real(value: Any) -> bool:
     return is_plain and value.layout == torch.strided
 
 
-def _place(x: Tensor) -> Hashable:
+def place_of(x: Tensor) -> Hashable:
     return x.device, x.data_ptr(), x.dtype, x.shape, x.stride()

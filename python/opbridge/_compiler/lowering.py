@@ -13,6 +13,7 @@ from opbridge._compiled import CompiledModule, compiled_module
 from opbridge._compiler.aliasing import refuse_writes_to_shared_state
 from opbridge._compiler.constants import Constants
 from opbridge._compiler.effects import has_effect
+from opbridge._compiler.faithful import place_of
 from opbridge._compiler.importer import Importer
 from opbridge._compiler.roles import Roles
 from opbridge._compiler.sizes import SYMBOLIC, InexpressibleError, translate
@@ -151,7 +152,7 @@ class Lowering:
         return obstacles
 
     def _check_stands_in_for(self, main: "Lowering") -> None:
-        if list(map(id, self.weights.values())) != list(map(id, main.weights.values())):
+        if list(map(place_of, self.weights.values())) != list(map(place_of, main.weights.values())):
             raise ValueError("the model then reads other tensors")
         if self.convention.writes != main.convention.writes:
             raise ValueError("the model then writes other tensors")

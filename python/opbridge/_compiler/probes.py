@@ -111,7 +111,7 @@ def refuse_python_state(recorder: Recorder, main: Recording) -> None:
         raise RuntimeError(
             f"{recorder.name}: each call leaves something in a module's attributes, or in another "
             "object, that may change a later call, and a graph cannot keep that. Hold it in a "
-            "buffer that the model writes, or use torch.compile."
+            "buffer that the model writes, draw random numbers from PyTorch, or use torch.compile."
         )
 
 

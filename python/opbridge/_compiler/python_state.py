@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import pickle
+import random
 import sys
 import types
 from collections.abc import Collection, Hashable, Iterator
@@ -15,6 +17,7 @@ from torch.utils import _pytree as pytree
 MOST_DEPTH, MOST_ITEMS = 4, 1000
 
 Entries = list[tuple[Any, Any]]
+_MOST_BYTES = 1 << 26
 _SEQUENCES = (list, collections.deque)
 
 
@@ -59,12 +62,16 @@ class Snapshot:
     def __init__(self, tensors_only: bool = False) -> None:
         self._tensors_only = tensors_only
         self._saved: dict[int, tuple[Any, Entries]] = {}
+        #: NumPy's, each with a copy if it is small.
+        self.arrays: list[tuple[Any, Any]] = []
 
     def save(self, table: Any, skipped: Collection[str] = (), depth: int = 0) -> None:
         if id(table) in self._saved:
             return
         self._saved[id(table)] = table, entries(table)
-        for key, _, inner in parts(table, depth):
+        for key, value, inner in parts(table, depth):
+            if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None):
+                self.arrays.append((value, value.copy() if value.nbytes <= _MOST_BYTES else None))
             if inner is not None and key not in skipped:
                 self.save(inner, (), depth + 1)
 
@@ -82,7 +89,16 @@ class Snapshot:
             else:
                 table.clear()
                 table.extend(value for _, value in old)
+        for array, old in self.arrays:
+            if old is not None and (now := array.tobytes()) != old.tobytes():
+                outlines[id(array)], array[...] = now, old
         return outlines
+
+
+def random_state() -> Hashable:
+    """Of Python's generator, and of NumPy's."""
+    numpy = sys.modules.get("numpy.random")
+    return random.getstate(), numpy and pickle.dumps(numpy.get_state())
 
 
 def _holds(table: Any, old: Entries) -> bool:

@@ -21,7 +21,13 @@ from torch.utils._pytree import MappingKey
 from opbridge._compiler.aliasing import Aliasing
 from opbridge._compiler.faithful import Faithful, Noticed
 from opbridge._compiler.inlining import inline_blocks
-from opbridge._compiler.python_state import Snapshot, entries, gains_tensor, outer_variables
+from opbridge._compiler.python_state import (
+    Snapshot,
+    entries,
+    gains_tensor,
+    outer_variables,
+    random_state,
+)
 
 aten = torch.ops.aten
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -146,12 +152,15 @@ class _Run:
             # Export makes a write of an assignment to one of the model's own buffers.
             self._attributes.save(attributes, ("_buffers",) if key in own else ())
         self._outer.save(self._variables)
-        self._is_inside = True
+        self._is_inside, generators = True, random_state()
         try:
             yield
         finally:
             self._is_inside = False
             self.noticed.changes = self._attributes.restore() | self._outer.restore()
+            if random_state() != generators:
+                self.noticed.changes[id(random_state)] = None
+            self.noticed.arrays = [x for x, _ in self._attributes.arrays + self._outer.arrays]
 
     def _check_arguments(
         self, before: Mapping[Any, Tensor], arguments: Arguments, result: Any
@@ -214,6 +223,12 @@ class Recorder:
         own = {id(x) for x in (*self.model.parameters(), *self.model.buffers())}
         if not all(id(x) in own or is_literal(node) for node, x in recording.state.items()):
             raise NotImplementedError("nothing would notice a change to a tensor from outside")
+        if recording.aliasing.written():
+            raise NotImplementedError("it could not be run for a comparison")
+        # Dynamo's imitation of NumPy differs from it in some dtypes.
+        args, kwargs = example.arguments
+        results = (each(*args, **kwargs) for each in (program.module(), self.model))
+        torch.testing.assert_close(*results, equal_nan=True)
         return recording
 
     def record(self, example: Example, prelude: Prelude | None = None) -> Recording:

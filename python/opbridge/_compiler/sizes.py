@@ -79,7 +79,7 @@ def difference(left: Json, right: Json) -> Json:
 
 
 def translate(value: Any, symbol: Callable[[Any], Json]) -> Json:
-    """An integer, or a condition as 0 or 1, in the form that docs/compiler.md describes."""
+    """An integer, or a condition as 0 or 1, in the form that docs/formats.md describes."""
     if type(value) is int:
         return value
     term = expression(value)

@@ -11,6 +11,7 @@ from torch._C import DispatchKey
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from opbridge._compiler.calls import views_as_copies
 from opbridge._compiler.decompositions import decompositions
 from opbridge._compiler.effects import unwrap_effects
 from opbridge._compiler.recording import Recording, guards_of, is_literal, shape_env_of
@@ -29,7 +30,10 @@ def _decomposed(recording: Recording) -> ExportedProgram:
     casts = torch._C._is_any_autocast_enabled() or any(is_enabled for *_, is_enabled in blocks)
     written = recording.aliasing.written()
     apart = [x for node, x in recording.state.items() if node in written]
-    with _opened_under_autocast(composites if casts else {}):
+    is_offset = any(
+        node.meta["val"].storage_offset() != 0 for node in written if node.op == "placeholder"
+    )
+    with _opened_under_autocast(composites if casts else {}), views_as_copies(is_offset):
         return _decomposed_apart(recording.program, formulas, set(map(id, apart)))
 
 
@@ -85,7 +89,11 @@ class Traced:
         self.recording = recording
         #: The targets of the constants that are a ``torch.tensor(...)`` in the model's code.
         targets = recording.program.graph_signature.inputs_to_lifted_tensor_constants
-        self.literals = {targets.get(node.name) for node in recording.state if is_literal(node)}
+        self.literals = {
+            targets.get(node.name)
+            for node, x in recording.state.items()
+            if is_literal(node) and not recording.noticed.holds_in_array(x)
+        }
         self.program = _decomposed(recording)
         unwrap_effects(self.program.graph)
 
