@@ -107,7 +107,7 @@ class _Behaviour:
     def _placeholder(self, node: fx.Node) -> Hashable:
         tensor = self._recording.state.get(node)
         if isinstance(tensor, Tensor):
-            identity = repr(tensor.tolist()) if is_literal(node) else id(tensor)
+            identity = repr(tensor.tolist()) if node.users and is_literal(node) else id(tensor)
             return self._number((identity, self._type_of(node)))
         if isinstance(node.meta.get("val"), Tensor):
             return self._number((node.name, self._type_of(node)))

@@ -3,9 +3,9 @@
 import contextlib
 import importlib
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -43,16 +43,18 @@ class Call:
         return self.op.namespace == "aten" and not is_random and bool(self.op._schema.returns)
 
 
-def views_as_copies(wanted: bool = True) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def views_as_copies(wanted: bool = True) -> Iterator[None]:
     """Makes tracing give an op that writes a view a copy of it, which is then put back.
 
     Otherwise it names the view by its place in the storage. That is wrong if the traced tensor did
     not start at 0, or if PyTorch runs the call on a tensor that lies otherwise.
     """
-    if not wanted:
-        return contextlib.nullcontext()
-    patch: Any = importlib.import_module("torch._inductor.config").patch
-    return cast(contextlib.AbstractContextManager[Any], patch(enable_auto_functionalized_v2=False))
+    with contextlib.ExitStack() as stack:
+        for package, suffix in [("_inductor", ""), ("_export", "_for_export")] if wanted else []:
+            config = importlib.import_module(f"torch.{package}.config")
+            stack.enter_context(config.patch(f"enable_auto_functionalized_v2{suffix}", False))
+        yield
 
 
 def names_a_place(node: fx.Node) -> bool:
