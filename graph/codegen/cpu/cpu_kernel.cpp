@@ -140,7 +140,7 @@ class Writer {
 
   void write_reducers(int sweep) {
     for (const TermId at : reductions_of(sweep)) {
-      const std::string fresh = terms_.reducer(fused_.terms[at]);
+      const std::string fresh = terms_.reducer(at);
       if (schedule_.is_tiled) {
         code_.line("decltype(", fresh, ") a", at, "[", tile_vectors(), "];");
         code_.line("for (auto& each : a", at, ") each = ", fresh, ";");
@@ -200,7 +200,7 @@ class Writer {
   std::string shares_type() {
     std::string members;
     for (const TermId at : reductions_of(0)) {
-      members += concat("decltype(", terms_.reducer(fused_.terms[at]), ") a", at, "; ");
+      members += concat("decltype(", terms_.reducer(at), ") a", at, "; ");
     }
     return "struct Share { " + members + "};";
   }

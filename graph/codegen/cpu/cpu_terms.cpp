@@ -275,10 +275,14 @@ std::string CpuTerms::take_head() {
   return head_.take();
 }
 
-std::string CpuTerms::reducer(const Fused::Term& term) const {
+std::string CpuTerms::reducer(TermId id) const {
+  const Fused::Term& term = fused_.terms[id];
   if (term.reduction == Reduction::kSum) {
-    const bool is_row_of_floats = !schedule_.is_tiled && term.dtype == DType::kFloat32;
-    return concat(is_row_of_floats ? "RowSum<" : "Sum<", vector_type(term.dtype), ">{}");
+    // Three sums keep the adders busy by themselves, and would run out of registers.
+    const bool has_two_chains =
+        !schedule_.is_tiled && term.dtype == DType::kFloat32 &&
+        schedule_.sweeps.reductions(fused_, schedule_.sweeps.levels[id] - 1).size() < 3;
+    return concat(has_two_chains ? "RowSum<" : "Sum<", vector_type(term.dtype), ">{}");
   }
   return concat("Folded<Fold::", name_of(term.reduction), ", ", vector_type(term.dtype), ">{",
                 constant(term.dtype, schedule_.lanes, identity_of(term, literal)), "}");

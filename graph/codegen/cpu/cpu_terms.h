@@ -40,7 +40,7 @@ class CpuTerms {
   [[nodiscard]] std::string row_name(char letter, TermId term) const;
   [[nodiscard]] std::string vector_type(DType dtype) const;
   /// An expression for a new reducer.
-  [[nodiscard]] std::string reducer(const Fused::Term& term) const;
+  [[nodiscard]] std::string reducer(TermId id) const;
 
  private:
   [[nodiscard]] std::string scalar(TermId term);
