@@ -1,5 +1,6 @@
 """Times contestants side by side, and prints tables."""
 
+import argparse
 import ctypes
 import gc
 import platform
@@ -74,6 +75,18 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
     print("|" + "---|" * len(header))
     for row in rows:
         print("| " + " | ".join(map(cell, row)) + " |", flush=True)
+
+
+def run_parts(description: str | None, *parts: Callable[[], None]) -> None:
+    """A script's ``main``. ``--only`` names one of its parts."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", choices=[part.__name__ for part in parts])
+    only = parser.parse_args().only
+    pin_allocator()
+    print_machine()
+    for part in parts:
+        if only in (None, part.__name__):
+            part()
 
 
 def print_machine() -> None:

@@ -1,6 +1,5 @@
 """Graphs that index, against eager PyTorch and Inductor, and both passes of the norms."""
 
-import argparse
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import opbridge
-from harness import compare, pin_allocator, print_machine, print_table
+from harness import compare, print_table, run_parts
 
 Function = Callable[..., Tensor]
 
@@ -126,17 +125,5 @@ def norms() -> None:
     print_table("Norms, forward and backward (ms)", header, rows)
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (indexing, norms)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    only = parser.parse_args().only
-    pin_allocator()
-    print_machine()
-    for name, part in parts.items():
-        if only in (None, name):
-            part()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, indexing, norms)

@@ -1,6 +1,5 @@
 """Graphs that write in place or call a user's kernel: one row, one step, and one token."""
 
-import argparse
 import sys
 import tempfile
 from functools import partial
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import opbridge
-from harness import Work, compare, pin_allocator, print_machine, print_table
+from harness import Work, compare, print_table, run_parts
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
@@ -106,18 +105,6 @@ def one_token() -> None:
     )
 
 
-@torch.no_grad()
-def main() -> None:
-    parts = {part.__name__: part for part in (one_row, kernel_step, one_token)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    only = parser.parse_args().only
-    pin_allocator()
-    print_machine()
-    for name, part in parts.items():
-        if only in (None, name):
-            part()
-
-
 if __name__ == "__main__":
-    main()
+    with torch.no_grad():
+        run_parts(__doc__, one_row, kernel_step, one_token)

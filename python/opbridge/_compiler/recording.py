@@ -207,8 +207,17 @@ class Recorder:
             if not (self._is_strict or str(error).startswith(f"{self.name}: ")):
                 self._is_strict = True
                 with contextlib.suppress(Exception), quietly():
-                    return self.record(example)
+                    return self._checked_by_a_run(self.record(example))
             raise
+
+    def _checked_by_a_run(self, recording: Recording) -> Recording:
+        """Dynamo's imitation of NumPy differs from it in some dtypes."""
+        if recording.aliasing.written():
+            raise NotImplementedError("a run would change the model")
+        args, kwargs = recording.example.arguments
+        results = (each(*args, **kwargs) for each in (recording.program.module(), self.model))
+        torch.testing.assert_close(*results, equal_nan=True)
+        return recording
 
     def _record_strictly(self, example: Example, prelude: Prelude | None) -> Recording:
         """Nothing can watch the model, so whatever a probe would ask about is taken to matter."""
@@ -223,12 +232,6 @@ class Recorder:
         own = {id(x) for x in (*self.model.parameters(), *self.model.buffers())}
         if not all(id(x) in own or is_literal(node) for node, x in recording.state.items()):
             raise NotImplementedError("nothing would notice a change to a tensor from outside")
-        if recording.aliasing.written():
-            raise NotImplementedError("it could not be run for a comparison")
-        # Dynamo's imitation of NumPy differs from it in some dtypes.
-        args, kwargs = example.arguments
-        results = (each(*args, **kwargs) for each in (program.module(), self.model))
-        torch.testing.assert_close(*results, equal_nan=True)
         return recording
 
     def record(self, example: Example, prelude: Prelude | None = None) -> Recording:
