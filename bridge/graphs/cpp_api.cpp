@@ -62,15 +62,6 @@ GraphExecutor::GraphExecutor(const GraphExecutor& other)
   copy_written_weights();
 }
 
-GraphExecutor& GraphExecutor::operator=(GraphExecutor other) {
-  graph_ = std::move(other.graph_);
-  device_ = other.device_;
-  arguments_ = std::move(other.arguments_);
-  outputs_ = std::move(other.outputs_);
-  written_ = std::move(other.written_);
-  return *this;
-}
-
 void GraphExecutor::copy_written_weights() {
   const c10::InferenceMode ordinary_tensors(false);
   const Program::Interface& interface = interface_of(graph_);

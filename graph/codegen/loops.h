@@ -29,6 +29,10 @@ struct Sweeps {
   /// The axes along which the terms in an index may change, and those along which it may.
   [[nodiscard]] AxisSet axes_of_terms(const Index& index) const;
   [[nodiscard]] AxisSet axes_of(const Index& index) const;
+  /// Whether it changes by a fixed stride along the last axis.
+  [[nodiscard]] bool is_strided(const Index& index) const {
+    return (axes_of_terms(index) & last_axis) == 0;
+  }
 
   AxisSet reduced_axes = 0;
   AxisSet last_axis = 0;

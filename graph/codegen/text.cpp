@@ -81,6 +81,11 @@ std::string formula_text(const Expr& formula, std::span<const std::string> opera
   return text_of(formula);
 }
 
+std::string zero_unless(const std::vector<std::string>& tests, const std::string& value) {
+  if (tests.empty()) return value;
+  return concat(join(tests, " && "), " ? ", value, " : decltype(", value, "){}");
+}
+
 std::string literal(double value) {
   const std::string sign = std::signbit(value) ? "-" : "";
   if (std::isnan(value)) return "__builtin_nan(\"\")";

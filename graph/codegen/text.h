@@ -62,6 +62,10 @@ class SizeNames {
                                        const std::function<std::string(double)>& constant,
                                        const std::string& prefix, Code& code);
 
+/// `value` if all the tests hold. Otherwise it is not evaluated, and the result is zeros.
+[[nodiscard]] std::string zero_unless(const std::vector<std::string>& tests,
+                                      const std::string& value);
+
 /// C++ literals that are exact. The first is a double and the second a long.
 [[nodiscard]] std::string literal(double value);
 [[nodiscard]] std::string literal(std::int64_t value);

@@ -47,6 +47,8 @@ struct Attribute {
 
   /// If it is a bool, a constant integer or a float.
   [[nodiscard]] std::optional<double> number() const;
+  /// Those of a list, or else itself.
+  [[nodiscard]] List items() const { return as<List>() != nullptr ? *as<List>() : List{*this}; }
 };
 
 /// A call in the terms of a row of the op table.
@@ -95,6 +97,10 @@ struct Call {
 
   /// Null if it was left out.
   [[nodiscard]] const Attribute* find(std::string_view name) const;
+  /// False if it was left out, or is None.
+  [[nodiscard]] bool has(std::string_view name) const;
+  /// Null unless it is a tensor.
+  [[nodiscard]] const Attribute::Tensor* tensor(std::string_view name) const;
 };
 
 }  // namespace opbridge

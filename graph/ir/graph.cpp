@@ -24,6 +24,26 @@ bool Match::is_binary(Primitive primitive) const {
 
 bool Match::is_copy() const { return is_pointwise() && row->formula.is_operand(0); }
 
+bool Call::has(std::string_view name) const {
+  const Attribute* given = find(name);
+  return given != nullptr && given->as<std::monostate>() == nullptr;
+}
+
+const Attribute::Tensor* Call::tensor(std::string_view name) const {
+  const Attribute* given = find(name);
+  return given == nullptr ? nullptr : given->as<Attribute::Tensor>();
+}
+
+std::size_t Node::add_operand(ValueId id) {
+  const auto at = static_cast<std::size_t>(std::ranges::find(operands, id) - operands.begin());
+  if (at == operands.size()) operands.push_back(id);
+  return at;
+}
+
+bool Graph::is_written(ValueId id) const {
+  return std::ranges::any_of(writes, [&](std::size_t at) { return arguments[at].value == id; });
+}
+
 const Attribute* Call::find(std::string_view name) const {
   for (const auto& [key, attribute] : arguments) {
     if (key == name) return &attribute;

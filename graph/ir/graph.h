@@ -66,6 +66,9 @@ struct Node {
   std::vector<std::string> modules;
   std::vector<Update> updates;
 
+  /// Gives its position, which it has already if it is one of the operands.
+  std::size_t add_operand(ValueId id);
+
   /// Null unless it is a call that has a match.
   [[nodiscard]] const Match* match() const {
     const auto* call = std::get_if<Call>(&work);
@@ -123,6 +126,8 @@ struct Graph {
   [[nodiscard]] ValueId home_of(ValueId id) const {
     return base_of(id).home.value_or(values[id].base);
   }
+  /// Whether it is one of the arguments that a run changes.
+  [[nodiscard]] bool is_written(ValueId id) const;
   [[nodiscard]] std::span<const ValueId> results() const {
     return std::span(outputs).first(outputs.size() - writes.size());
   }

@@ -166,12 +166,7 @@ class Matcher {
 
   std::optional<Sizes> reduced_shape() {
     const Sizes& space = tensor(0)->shape;
-    Attribute::List axes;
-    if (const Attribute* dim = call_.find("dim");
-        dim != nullptr && dim->as<std::monostate>() == nullptr) {
-      axes = dim->as<Attribute::List>() != nullptr ? *dim->as<Attribute::List>()
-                                                   : Attribute::List{*dim};
-    }
+    const Attribute::List axes = call_.has("dim") ? call_.find("dim")->items() : Attribute::List();
     match.reduced.assign(space.size(), axes.empty());
     for (const Attribute& axis : axes) {
       if (!axis.number()) return std::nullopt;

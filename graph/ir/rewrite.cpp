@@ -25,11 +25,6 @@ void TracedCall::need(const Size& size) {
   needs_.push_back(size);
 }
 
-bool TracedCall::has(std::string_view name) const {
-  const Attribute* given = call_.find(name);
-  return given != nullptr && given->as<std::monostate>() == nullptr;
-}
-
 const Attribute& TracedCall::argument(std::string_view name) const {
   require(has(name));
   return *call_.find(name);
@@ -69,12 +64,6 @@ Attribute TracedCall::number(std::string_view name) const {
   require(given.number() ? can_hold(result_.dtype, *given.number()) : given.as<Size>() != nullptr,
           "a number does not fit its dtype");
   return given;
-}
-
-Attribute::List TracedCall::items(std::string_view name) const {
-  const Attribute& given = argument(name);
-  const auto* list = given.as<Attribute::List>();
-  return list != nullptr ? *list : Attribute::List{given};
 }
 
 Sizes TracedCall::sizes(std::string_view name) const {

@@ -62,7 +62,7 @@ class TracedCall {
   [[nodiscard]] const Value& result() const { return result_; }
 
   /// False if it was left out, or is None.
-  [[nodiscard]] bool has(std::string_view name) const;
+  [[nodiscard]] bool has(std::string_view name) const { return call_.has(name); }
   [[nodiscard]] Tensor tensor(std::string_view name) const;
   [[nodiscard]] std::vector<std::optional<Tensor>> tensors(std::string_view name) const;
   /// A tensor of int32 or int64, which is noted as one of the Rewrite's `index_operands`.
@@ -71,7 +71,9 @@ class TracedCall {
   [[nodiscard]] Attribute number(std::string_view name) const;
   [[nodiscard]] Size size(std::string_view name) const;
   /// A list, or else the argument itself.
-  [[nodiscard]] Attribute::List items(std::string_view name) const;
+  [[nodiscard]] Attribute::List items(std::string_view name) const {
+    return argument(name).items();
+  }
   [[nodiscard]] Sizes sizes(std::string_view name) const;
   /// Counted from the start.
   [[nodiscard]] std::vector<std::size_t> axes(std::string_view name, std::size_t rank) const;

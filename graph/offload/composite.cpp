@@ -77,8 +77,7 @@ struct Describer {
   Described operator()(const OtherOp& root) const {
     Described described{root.call.op};
     for (const auto& [name, given] : root.call.arguments) {
-      const auto* items = given.as<Attribute::List>();
-      for (const Attribute& item : items != nullptr ? *items : Attribute::List{given}) {
+      for (const Attribute& item : given.items()) {
         if (item.number()) described.attributes[name].push_back(*item.number());
       }
     }

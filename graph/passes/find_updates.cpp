@@ -95,14 +95,10 @@ class ScatterJoiner {
     const Node& node = graph_.nodes[at];
     const Value& whole = graph_.values[node.operands[window_of(node)->self]];
     const std::optional<std::size_t> from = uses_.producer(whole.base);
-    const bool is_writable = from ? !is_generated(graph_.nodes[*from]) : is_written(whole.base);
+    const bool is_writable =
+        from ? !is_generated(graph_.nodes[*from]) : graph_.is_written(whole.base);
     return is_writable && is_whole(graph_, whole) && uses_.dies_by(whole.base, at) &&
            are_alike(graph_.values[node.results[0]], whole);
-  }
-
-  [[nodiscard]] bool is_written(ValueId id) const {
-    return std::ranges::any_of(graph_.writes,
-                               [&](std::size_t at) { return graph_.arguments[at].value == id; });
   }
 
   /// The elements that a scatter replaces, as a view of the memory that `self` is in.

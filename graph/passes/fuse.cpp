@@ -60,7 +60,7 @@ class Fuser {
       for (TermId& input : term.inputs) input = renamed[input];
       std::ranges::for_each(term.indices, move);
       for (Fused::Access& access : term.accesses) {
-        access.tensor = operand(node.operands[access.tensor]);
+        access.tensor = node_.add_operand(node.operands[access.tensor]);
         move(access.index);
       }
       renamed.push_back(fused_.add(std::move(term)));
@@ -70,13 +70,6 @@ class Fuser {
     move(store.access.index);
     fused_.ops.insert(fused_.ops.end(), own.ops.begin(), own.ops.end());
     node_.modules.insert(node_.modules.end(), node.modules.begin(), node.modules.end());
-  }
-
-  std::size_t operand(ValueId id) {
-    const auto at =
-        static_cast<std::size_t>(std::ranges::find(node_.operands, id) - node_.operands.begin());
-    if (at == node_.operands.size()) node_.operands.push_back(id);
-    return at;
   }
 
   /// The store's tensor does not count the operands yet.

@@ -33,8 +33,7 @@ std::optional<Value> distinct_heads(const Graph& graph, const Uses& uses, const 
 }
 
 ValueId* operand_named(Node& node, const Call& call, std::string_view name) {
-  const Attribute* given = call.find(name);
-  const auto* tensor = given == nullptr ? nullptr : given->as<Attribute::Tensor>();
+  const Attribute::Tensor* tensor = call.tensor(name);
   return tensor == nullptr ? nullptr : &node.operands[tensor->position];
 }
 

@@ -65,14 +65,10 @@ Graph keep_gaps(Graph graph) {
   for (ValueId id = 0; id < graph.values.size(); ++id) views[graph.values[id].base].push_back(id);
   for (const Node& node : graph.nodes) {
     const Call& call = std::get<Call>(node.work);
-    const Attribute* given = call.traits->in_place.empty() ? nullptr : call.find("self");
-    const auto* self = given == nullptr ? nullptr : given->as<Attribute::Tensor>();
-    if (self == nullptr || node.results.size() != 1) continue;
+    const Attribute::Tensor* self = call.tensor("self");
+    if (call.traits->in_place.empty() || self == nullptr || node.results.size() != 1) continue;
     const Value old = graph.values[node.operands[self->position]];
-    const bool is_state =
-        uses.producer(old.base) || std::ranges::any_of(graph.writes, [&](std::size_t at) {
-          return graph.arguments[at].value == old.base;
-        });
+    const bool is_state = uses.producer(old.base) || graph.is_written(old.base);
     if (is_state && !dense_order(old) && is_whole(graph, old) &&
         old.shape == graph.values[node.results[0]].shape &&
         std::ranges::count(old.strides, 0) == 0) {

@@ -63,10 +63,7 @@ class Lowerer final : public Body {
   Fused::Access access(ValueId id, const Point& at) {
     const Value& view = graph_.values[id];
     const bool is_own = view.dtype != graph_.base_of(id).dtype;
-    const ValueId operand = is_own ? id : view.base;
-    const auto tensor = static_cast<std::size_t>(std::ranges::find(node_.operands, operand) -
-                                                 node_.operands.begin());
-    if (tensor == node_.operands.size()) node_.operands.push_back(operand);
+    const std::size_t tensor = node_.add_operand(is_own ? id : view.base);
     return {tensor, is_own ? address_of(view, at) - view.offset : address_of(view, at)};
   }
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 #: ``order``, the axes of a dense tensor from outermost to innermost, or else ``strides``. It may
 #: also have ``offset``.
@@ -21,6 +21,12 @@ def span(tensor: Tensor) -> int:
     """How many elements of its storage lie from its first to its last."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
+
+
+def empty_with_layout_of(x: Tensor) -> Tensor:
+    """With the same offset too, in a storage of its own."""
+    storage = UntypedStorage(x.untyped_storage().nbytes(), device=x.device)
+    return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
 
 
 def describe_layout(tensor: Tensor, with_offset: bool) -> Layout:

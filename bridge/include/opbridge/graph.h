@@ -30,7 +30,8 @@ class __attribute__((visibility("default"))) GraphExecutor {
  public:
   GraphExecutor(const GraphExecutor& other);
   GraphExecutor(GraphExecutor&&) = default;
-  GraphExecutor& operator=(GraphExecutor other);
+  GraphExecutor& operator=(const GraphExecutor& other) { return *this = GraphExecutor(other); }
+  GraphExecutor& operator=(GraphExecutor&&) = default;
   ~GraphExecutor() = default;
 
   /// In the order of their positions. Weights are not listed.

@@ -93,10 +93,6 @@ bool CpuSchedule::is_steady(TermId test) const {
   return is_uniform(test) || std::ranges::binary_search(cutting_tests, test);
 }
 
-bool CpuSchedule::is_strided(const Index& address) const {
-  return (sweeps.axes_of_terms(address) & sweeps.last_axis) == 0;
-}
-
 bool CpuSchedule::never_leaps(const Index& address) const {
   return slope_of(*this, address).high <= 1;
 }
@@ -135,13 +131,13 @@ void CpuSchedule::choose_forms() {
     if (forms[at] == Form::kUnused) continue;
     const Fused::Term& term = fused.terms[at];
     const bool is_strided_load =
-        term.kind == Kind::kLoad && is_strided(term.accesses[0].index) &&
+        term.kind == Kind::kLoad && sweeps.is_strided(term.accesses[0].index) &&
         std::ranges::all_of(term.inputs, [&](TermId test) { return is_steady(test); });
     if (is_uniform(at) && !needs_vectors[at] &&
         (is_long(at) || std::ranges::any_of(term.inputs, is_long))) {
       forms[at] = Form::kScalar;
     } else if ((term.kind == Kind::kLoad && !is_strided_load) || term.kind == Kind::kTest ||
-               (term.kind == Kind::kIndex && !is_strided(term.indices[0]))) {
+               (term.kind == Kind::kIndex && !sweeps.is_strided(term.indices[0]))) {
       forms[at] = Form::kEachLane;
     }
     for (const TermId input : vector_inputs(at)) forms[input] = Form::kVector;

@@ -48,8 +48,6 @@ struct CpuSchedule {
   }
   /// Whether a test has one answer for all the lanes of a vector.
   [[nodiscard]] bool is_steady(TermId test) const;
-  /// Whether the lanes' addresses are a fixed stride apart.
-  [[nodiscard]] bool is_strided(const Index& address) const;
   /// Whether no lane's address can be more than one past the last one's. If the two ends of a
   /// vector are then as far apart as they can be, it is contiguous.
   [[nodiscard]] bool never_leaps(const Index& address) const;

@@ -154,8 +154,7 @@ std::string CpuTerms::scalar_value(TermId id, Code& code) {
 std::string CpuTerms::guarded(const Fused::Term& load, const std::string& value) {
   std::vector<std::string> tests;
   for (const TermId test : load.inputs) tests.push_back(scalar(test));
-  return tests.empty() ? value
-                       : concat(join(tests, " && "), " ? ", value, " : decltype(", value, "){}");
+  return zero_unless(tests, value);
 }
 
 void CpuTerms::in_lane(const std::string& opening, const std::function<void()>& write) {
@@ -213,7 +212,7 @@ void CpuTerms::store(const std::vector<const Fused::Store*>& stores) {
 }
 
 void CpuTerms::store(const Fused::Store& store, std::string value) {
-  if (!schedule_.is_strided(store.access.index)) {
+  if (!schedule_.sweeps.is_strided(store.access.index)) {
     return in_lane(concat("for (long lane = 0; lane < ", count(), "; ++lane)"), [&] {
       const std::string place = address(store.access);
       code_.line("write_lane(", place, ", ", value, ", lane);");

@@ -96,7 +96,7 @@ class CudaWriter {
       const std::string value = terms_.need(store->term, scope);
       if (store->block_stride) {
         code_.line("sums", store->access.tensor, "[step].at[lane] += ", value, ";");
-      } else if (terms_.is_strided(store->access.index)) {
+      } else if (sweeps_.is_strided(store->access.index)) {
         code_.line("put(s", store->access.tensor, ".at[lane], ", value, ");");
       } else {
         const std::string place = terms_.address(store->access, scope);
@@ -116,7 +116,7 @@ class CudaWriter {
     const Stores stores = sweep + 1 == sweeps_.count ? sweeps_.stores(fused_, true) : Stores();
     std::vector<std::string> writes;
     for (const Fused::Store* store : stores) {
-      if (store->block_stride || !terms_.is_strided(store->access.index)) continue;
+      if (store->block_stride || !sweeps_.is_strided(store->access.index)) continue;
       writes.push_back(concat("store(", terms_.item_at(store->access, scope), ", s",
                               store->access.tensor, ");"));
       code_.line(pack_type(store->access), " s", store->access.tensor, ";");

@@ -19,14 +19,10 @@ CudaTerms::CudaTerms(const Fused& fused, const Sweeps& sweeps, std::int64_t widt
     const Fused::Term& term = fused.terms[at];
     if (term.kind == Fused::Term::Kind::kLoad &&
         sweeps.variations[at] == Sweeps::Variation::kByElement && !behind_indices[at] &&
-        is_strided(term.accesses[0].index) && std::ranges::all_of(term.inputs, is_steady)) {
+        sweeps.is_strided(term.accesses[0].index) && std::ranges::all_of(term.inputs, is_steady)) {
       item_loads.push_back(at);
     }
   }
-}
-
-bool CudaTerms::is_strided(const Index& address) const {
-  return (sweeps_.axes_of_terms(address) & sweeps_.last_axis) == 0;
 }
 
 std::string CudaTerms::converter(DType dtype) {
@@ -54,8 +50,7 @@ std::string CudaTerms::item_at(const Fused::Access& access, Scope& scope) {
 std::string CudaTerms::guarded(const Fused::Term& load, const std::string& value, Scope& scope) {
   std::vector<std::string> tests;
   for (const TermId test : load.inputs) tests.push_back(need(test, scope));
-  return tests.empty() ? value
-                       : concat(join(tests, " && "), " ? ", value, " : decltype(", value, "){}");
+  return zero_unless(tests, value);
 }
 
 std::string CudaTerms::load_item(TermId term, Scope& scope) {

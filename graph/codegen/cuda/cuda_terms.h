@@ -31,9 +31,6 @@ class CudaTerms {
   /// For one of `item_loads`.
   [[nodiscard]] std::string load_item(TermId term, Scope& scope);
 
-  /// Whether the elements of an item are a fixed stride apart.
-  [[nodiscard]] bool is_strided(const Index& address) const;
-
   /// A function that converts to the dtype, and a double of any value.
   [[nodiscard]] static std::string converter(DType dtype);
   [[nodiscard]] static std::string real(double value);

@@ -10,9 +10,8 @@ namespace {
 
 /// Empty unless it is a constant number, or a list of them.
 std::optional<std::vector<std::int64_t>> integers_of(const Attribute& attribute) {
-  const auto* items = attribute.as<Attribute::List>();
   std::vector<std::int64_t> integers;
-  for (const Attribute& item : items != nullptr ? *items : Attribute::List{attribute}) {
+  for (const Attribute& item : attribute.items()) {
     if (!item.number()) return std::nullopt;
     integers.push_back(item.as<double>() != nullptr ? 0
                                                     : static_cast<std::int64_t>(*item.number()));
@@ -55,16 +54,12 @@ class RootReader {
   using Integers = std::vector<std::int64_t>;
 
   [[nodiscard]] const Value* tensor(std::string_view argument) const {
-    const Attribute* given = call_.find(argument);
-    const auto* found = given == nullptr ? nullptr : given->as<Attribute::Tensor>();
+    const Attribute::Tensor* found = call_.tensor(argument);
     return found == nullptr || found->whole ? nullptr
                                             : &graph_.values[node_.operands[found->position]];
   }
 
-  [[nodiscard]] bool is_absent(std::string_view argument) const {
-    const Attribute* given = call_.find(argument);
-    return given == nullptr || given->as<std::monostate>() != nullptr;
-  }
+  [[nodiscard]] bool is_absent(std::string_view argument) const { return !call_.has(argument); }
 
   [[nodiscard]] bool is_absent_or(std::string_view argument, double number) const {
     return is_absent(argument) || call_.find(argument)->number() == number;

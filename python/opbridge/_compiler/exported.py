@@ -20,7 +20,7 @@ from opbridge._compiler.recording import Arguments, Example, Recorder, Recording
 from opbridge._compiler.tracing import Traced
 from opbridge._compiler.watching import share_state, watch_model
 from opbridge._convention import Convention
-from opbridge._layouts import describe_layout, has_layout
+from opbridge._layouts import describe_layout, empty_with_layout_of, has_layout
 
 
 class _Function(nn.Module):
@@ -159,7 +159,7 @@ def _record(recorder: Recorder, example: Example) -> tuple[Recording, dict[str, 
         if not unfaithful:
             return recording, layouts
         for at in unfaithful:
-            leaves[at] = _with_layout_of(given[at])
+            leaves[at] = empty_with_layout_of(given[at])
 
 
 def _layouts_that_matter(recorder: Recorder, recording: Recording) -> dict[fx.Node, bool]:
@@ -170,11 +170,6 @@ def _layouts_that_matter(recorder: Recorder, recording: Recording) -> dict[fx.No
             if isinstance(node.meta.get("val"), Tensor):
                 found[node] = found.get(node, False) or recording.noticed.reads_offsets
     return found
-
-
-def _with_layout_of(x: Tensor) -> Tensor:
-    storage = torch.UntypedStorage(x.untyped_storage().nbytes(), device=x.device)
-    return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
 
 
 def _with_findings(

@@ -16,6 +16,7 @@ from opbridge._compiler.decompositions import decompositions
 from opbridge._compiler.effects import unwrap_effects
 from opbridge._compiler.recording import Recording, guards_of, is_literal, shape_env_of
 from opbridge._compiler.sizes import expression, find_sources
+from opbridge._layouts import empty_with_layout_of
 
 aten = torch.ops.aten
 
@@ -58,8 +59,7 @@ def _decomposed_apart(program: ExportedProgram, formulas: Any, ids: set[int]) ->
 
 
 def _blank_like(x: Any) -> Any:
-    extent = x.untyped_storage().nbytes() // x.element_size()
-    blank = x.new_empty(extent).as_strided(x.shape, x.stride(), x.storage_offset()).detach()
+    blank = empty_with_layout_of(x)
     return nn.Parameter(blank, x.requires_grad) if isinstance(x, nn.Parameter) else blank
 
 

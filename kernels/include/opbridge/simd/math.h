@@ -162,8 +162,7 @@ template <class V>
 OPBRIDGE_SIMD_INLINE V expm1(V x) {
   using namespace detail;
   if constexpr (kIsDouble<V>) {
-    for (int i = 0; i < kLanesOf<V>; ++i) x[i] = __builtin_expm1(x[i]);
-    return x;
+    return detail::each_lane([](double a) { return __builtin_expm1(a); }, x);
   } else if constexpr (kIsOversized<V>) {
     return join(expm1(split(x).low), expm1(split(x).high));
   } else {
@@ -180,8 +179,7 @@ template <class V>
 OPBRIDGE_SIMD_INLINE V log(V x) {
   using namespace detail;
   if constexpr (kIsDouble<V>) {
-    for (int i = 0; i < kLanesOf<V>; ++i) x[i] = __builtin_log(x[i]);
-    return x;
+    return detail::each_lane([](double a) { return __builtin_log(a); }, x);
   } else if constexpr (kIsOversized<V>) {
     return join(log(split(x).low), log(split(x).high));
   } else {
@@ -194,8 +192,7 @@ template <class V>
 OPBRIDGE_SIMD_INLINE V log2(V x) {
   using namespace detail;
   if constexpr (kIsDouble<V>) {
-    for (int i = 0; i < kLanesOf<V>; ++i) x[i] = __builtin_log2(x[i]);
-    return x;
+    return detail::each_lane([](double a) { return __builtin_log2(a); }, x);
   } else if constexpr (kIsOversized<V>) {
     return join(log2(split(x).low), log2(split(x).high));
   } else {
@@ -208,8 +205,7 @@ template <class V>
 OPBRIDGE_SIMD_INLINE V log10(V x) {
   using namespace detail;
   if constexpr (kIsDouble<V>) {
-    for (int i = 0; i < kLanesOf<V>; ++i) x[i] = __builtin_log10(x[i]);
-    return x;
+    return detail::each_lane([](double a) { return __builtin_log10(a); }, x);
   } else if constexpr (kIsOversized<V>) {
     return join(log10(split(x).low), log10(split(x).high));
   } else {
@@ -222,8 +218,7 @@ template <class V>
 OPBRIDGE_SIMD_INLINE V log1p(V x) {
   using namespace detail;
   if constexpr (kIsDouble<V>) {
-    for (int i = 0; i < kLanesOf<V>; ++i) x[i] = __builtin_log1p(x[i]);
-    return x;
+    return detail::each_lane([](double a) { return __builtin_log1p(a); }, x);
   } else if constexpr (kIsOversized<V>) {
     return join(log1p(split(x).low), log1p(split(x).high));
   } else {
@@ -239,8 +234,7 @@ template <class V>
 OPBRIDGE_SIMD_INLINE V tanh(V x) {
   using namespace detail;
   if constexpr (kIsDouble<V>) {
-    for (int i = 0; i < kLanesOf<V>; ++i) x[i] = __builtin_tanh(x[i]);
-    return x;
+    return detail::each_lane([](double a) { return __builtin_tanh(a); }, x);
   } else if constexpr (kIsOversized<V>) {
     return join(tanh(split(x).low), tanh(split(x).high));
   } else {
@@ -268,8 +262,7 @@ template <class V>
 OPBRIDGE_SIMD_INLINE V erf(V x) {
   using namespace detail;
   if constexpr (kIsDouble<V>) {
-    for (int i = 0; i < kLanesOf<V>; ++i) x[i] = __builtin_erf(x[i]);
-    return x;
+    return detail::each_lane([](double a) { return __builtin_erf(a); }, x);
   } else if constexpr (kIsOversized<V>) {
     return join(erf(split(x).low), erf(split(x).high));
   } else {
