@@ -144,8 +144,13 @@ void GraphExecutor::run() {
     for (const std::size_t at : interface.writes) arguments_[at].copy_(*value++);
     outputs_.assign(outputs.begin(), outputs.begin() + std::ssize(interface.outputs));
   }
-  for (const std::size_t at : interface.writes)
-    written_.push_back({arguments_[at], version_of(arguments_[at])});
+  for (const std::size_t at : interface.writes) {
+    const at::Tensor& tensor = arguments_[at];
+    // Callers refill inputs through plain pointers, and an inference tensor has no version.
+    const bool may_change_unseen = at < interface.input_count || tensor.is_inference();
+    written_.push_back(
+        {tensor, version_of(tensor), may_change_unseen ? tensor.clone() : at::Tensor()});
+  }
 }
 
 std::size_t GraphExecutor::output_count() const {

@@ -107,10 +107,16 @@ class CudaGraphs::Capture {
         inputs_(arguments.begin(), arguments.begin() + owner.input_count_),
         copies_(inputs_.size()) {}
 
+  /// An input that is written counts as a weight does. Copying it back would overwrite whatever
+  /// lies in its gaps.
   [[nodiscard]] bool serves(const Executor& executor, const CudaStream& stream,
                             std::span<const void* const> arguments) const {
-    return &executor == executor_.get() && stream.handle() == stream_.handle() &&
-           std::ranges::equal(weights_, arguments.last(weights_.size()));
+    if (&executor != executor_.get() || stream.handle() != stream_.handle()) return false;
+    for (std::size_t at = 0; at < inputs_.size(); ++at) {
+      const bool is_written = plan()[plan()[plan().arguments[at]].storage].is_written;
+      if (is_written && inputs_[at] != arguments[at]) return false;
+    }
+    return std::ranges::equal(weights_, arguments.last(weights_.size()));
   }
 
   /// False if there is no capture that fits.
@@ -122,11 +128,6 @@ class CudaGraphs::Capture {
       stream_.copy(copies_[at].data, arguments[at], bytes_of(plan().arguments[at]));
     }
     cuda_driver().launch_graph(instance_.get(), stream_.handle());
-    for (std::size_t at = 0; at < inputs_.size(); ++at) {
-      const Plan::ValueId id = plan().arguments[at];
-      if (copies_[at].data == nullptr || !plan()[plan()[id].storage].is_written) continue;
-      stream_.copy(const_cast<void*>(arguments[at]), copies_[at].data, bytes_of(id));
-    }
     for (std::size_t at = 0; at < outputs.size(); ++at) {
       outputs[at] = allocate(plan().outputs[at]);
       stream_.copy(outputs[at].data, outputs_[at], bytes_of(plan().outputs[at]));

@@ -86,6 +86,18 @@ TEST_F(CudaGraphsTest, CopiesAnInputOnceItHasMoved) {
   EXPECT_THAT(input, ElementsAre(1, 2, 3, 4));
 }
 
+TEST_F(CudaGraphsTest, NeverCopiesAnInputThatIsWritten) {
+  Plan plan = executor->plan();
+  plan.storages[0].is_written = true;
+  executor = std::make_shared<const Executor>(std::move(plan), host);
+  for (int round = 0; round < 2; ++round) run(input, weight);
+  const Four other{{0, 0, 0, 9}};
+  EXPECT_EQ(calls(other, weight), kPlain);
+  EXPECT_EQ(calls(other, weight), kCapturing);
+  EXPECT_EQ(calls(input, weight), kReplay);
+  EXPECT_EQ(calls(other, weight), kReplay);
+}
+
 TEST_F(CudaGraphsTest, KeepsACaptureForEachSetOfWeightsUpToALimit) {
   std::array<Four, CudaGraphs::kMostCaptures + 1> weights{};
   for (Four& each : weights) {

@@ -31,6 +31,7 @@ def test_a_program_runs_bundles_and_system_libraries(tmp_path):
 
     assert printed.splitlines() == [
         "3 3 4 8 3 9 0",
+        "2",
         "60",
         'default {"nodes" gain',
         "x 1 1",

@@ -55,8 +55,8 @@ class __attribute__((visibility("default"))) GraphExecutor {
 
   /// The model's results, and then a new value for each tensor that it writes.
   [[nodiscard]] std::size_t output_count() const;
-  /// From the latest run. Later runs never change the tensor. A new value is copied when it is
-  /// first asked for, and that throws if the tensor has been changed again since the run.
+  /// From the latest run. Later runs never change the tensor. A weight's new value is copied when
+  /// it is first asked for, and that throws if an op has changed the weight since the run.
   [[nodiscard]] at::Tensor get_output(std::size_t position) const;
 
  private:

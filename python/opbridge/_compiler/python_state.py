@@ -17,7 +17,6 @@ from torch.utils import _pytree as pytree
 MOST_DEPTH, MOST_ITEMS = 4, 1000
 
 Entries = list[tuple[Any, Any]]
-_MOST_BYTES = 1 << 26
 _SEQUENCES = (list, collections.deque)
 
 
@@ -62,7 +61,7 @@ class Snapshot:
     def __init__(self, tensors_only: bool = False) -> None:
         self._tensors_only = tensors_only
         self._saved: dict[int, tuple[Any, Entries]] = {}
-        #: NumPy's, each with a copy if it is small.
+        #: NumPy's, each with a copy.
         self.arrays: list[tuple[Any, Any]] = []
 
     def save(self, table: Any, skipped: Collection[str] = (), depth: int = 0) -> None:
@@ -71,7 +70,7 @@ class Snapshot:
         self._saved[id(table)] = table, entries(table)
         for key, value, inner in parts(table, depth):
             if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None):
-                self.arrays.append((value, value.copy() if value.nbytes <= _MOST_BYTES else None))
+                self.arrays.append((value, value.copy()))
             if inner is not None and key not in skipped:
                 self.save(inner, (), depth + 1)
 
@@ -90,7 +89,7 @@ class Snapshot:
                 table.clear()
                 table.extend(value for _, value in old)
         for array, old in self.arrays:
-            if old is not None and (now := array.tobytes()) != old.tobytes():
+            if (now := array.tobytes()) != old.tobytes():
                 outlines[id(array)], array[...] = now, old
         return outlines
 

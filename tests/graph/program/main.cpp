@@ -37,10 +37,21 @@ void run_with_state() {
             << first_of(factory.params().at("rows").sum()) << '\n';
 }
 
+void refill_an_input() {
+  opbridge::GraphExecutor executor = opbridge::GraphFactory::load("state.opb").create_executor();
+  const at::Tensor x = at::ones({3});
+  executor.set_input("x", x);
+  executor.set_input("at", at::ones({1}, at::kLong));
+  executor.run();
+  *x.mutable_data_ptr<float>() = 0;
+  std::cout << first_of(executor.get_output(2)) << '\n';
+}
+
 }  // namespace
 
 int main() {
   run_with_state();
+  refill_an_input();
   const auto linked = opbridge::GraphFactory::system_library();
   run(linked.create_executor());
   std::cout << linked.module_name() << ' ' << linked.graph_json().substr(0, 8) << ' '
