@@ -15,6 +15,12 @@ PASSES = [
     "dead_code",
     "fold_constants",
     "common_subexpressions",
+    "group_heads",
+    "keep_gaps",
+    "fold_scales",
+    "merge_siblings",
+    "offload",
+    "join_steps",
     "inline",
     "split_column_sums",
     "partition",
@@ -124,6 +130,14 @@ def test_their_cuda_compiles_and_matches_eager_on_the_cpu(start, kind):
 def test_with_a_pass_switched_off(skipped, kind, monkeypatch):
     monkeypatch.setenv("OPBRIDGE_SKIP_PASSES", skipped)
     check(range(30 if THOROUGH else 2), kind)
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("kind", ["indexing", "writes"])
+@pytest.mark.parametrize("skipped", [name for name in PASSES if name != "fuse"])
+def test_their_cuda_with_a_pass_switched_off(skipped, kind, monkeypatch):
+    monkeypatch.setenv("OPBRIDGE_SKIP_PASSES", skipped)
+    assert check_cuda(range(10 if THOROUGH else 1), kind)
 
 
 @pytest.mark.parametrize("level", [1, 3])
