@@ -22,7 +22,7 @@ foreach(script IN LISTS scripts)
 endforeach()
 file(CONFIGURE OUTPUT hook_scripts.inc @ONLY CONTENT "@hook_scripts@")
 
-file(GLOB sources CONFIGURE_DEPENDS graphs/*.cpp hooks/*.cpp host/*.cpp ops/*.cpp steps/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS formulas/*.cpp graphs/*.cpp hooks/*.cpp host/*.cpp ops/*.cpp steps/*.cpp)
 add_library(opbridge_core SHARED ${sources})
 target_include_directories(opbridge_core PUBLIC ${PROJECT_SOURCE_DIR} include PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(opbridge_core PUBLIC opbridge_torch opbridge::kit PRIVATE opbridge_graph opbridge_json)

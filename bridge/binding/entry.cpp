@@ -6,7 +6,10 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <algorithm>
 #include <span>
+
+#include "bridge/binding/watched.h"
 
 namespace opbridge {
 namespace {
@@ -14,6 +17,8 @@ namespace {
 struct Argument {
   c10::TypeKind kind;
   bool optional;
+  /// For a list, the kind of its items.
+  c10::TypeKind item_kind;
   /// Interned, as the keywords in a call are.
   pybind11::object name;
   std::optional<c10::IValue> fallback;
@@ -22,6 +27,8 @@ struct Argument {
 struct Target {
   c10::OperatorHandle handle;
   std::vector<Argument> arguments;
+  /// What the traces of the op's formula have read from Python.
+  std::vector<WatchedTable> watched;
 };
 
 struct Entry {
@@ -44,22 +51,7 @@ bool push_tensors(PyObject* value, torch::jit::Stack& stack) {
   return stack.emplace_back(std::move(tensors)), true;
 }
 
-/// False for anything that needs PyTorch's own parser: subclasses, symbols and mistakes.
-bool push(const Argument& argument, PyObject* value, torch::jit::Stack& stack) {
-  const c10::TypeKind kind = argument.kind;
-  if (value == Py_None) return argument.optional && (stack.emplace_back(), true);
-  if (kind == c10::TypeKind::TensorType) {
-    return THPVariable_CheckExact(value) && (stack.emplace_back(THPVariable_Unpack(value)), true);
-  }
-  if (kind == c10::TypeKind::ListType) return push_tensors(value, stack);
-  if (kind == c10::TypeKind::StringType) {
-    if (!PyUnicode_CheckExact(value) || !PyUnicode_IS_COMPACT_ASCII(value)) return false;
-    return stack.emplace_back(std::string(pybind11::reinterpret_borrow<pybind11::str>(value))),
-           true;
-  }
-  if (kind == c10::TypeKind::BoolType) {
-    return PyBool_Check(value) && (stack.emplace_back(value == Py_True), true);
-  }
+bool push_number(c10::TypeKind kind, PyObject* value, torch::jit::Stack& stack) {
   if (PyFloat_CheckExact(value)) {
     return kind == c10::TypeKind::FloatType && (stack.emplace_back(PyFloat_AS_DOUBLE(value)), true);
   }
@@ -69,6 +61,40 @@ bool push(const Argument& argument, PyObject* value, torch::jit::Stack& stack) {
   stack.push_back(kind == c10::TypeKind::FloatType ? c10::IValue(static_cast<double>(number))
                                                    : c10::IValue(number));
   return overflow == 0;
+}
+
+bool push_numbers(c10::TypeKind kind, PyObject* value, torch::jit::Stack& stack) {
+  if (!PyList_CheckExact(value) && !PyTuple_CheckExact(value)) return false;
+  c10::impl::GenericList numbers(
+      kind == c10::TypeKind::FloatType ? c10::TypePtr(c10::FloatType::get()) : c10::IntType::get());
+  for (PyObject* each : std::span(PySequence_Fast_ITEMS(value), PySequence_Fast_GET_SIZE(value))) {
+    if (!push_number(kind, each, stack)) return false;
+    numbers.push_back(torch::jit::pop(stack));
+  }
+  return stack.emplace_back(std::move(numbers)), true;
+}
+
+/// False for anything that needs PyTorch's own parser: subclasses, symbols and mistakes.
+bool push(const Argument& argument, PyObject* value, torch::jit::Stack& stack) {
+  const c10::TypeKind kind = argument.kind;
+  if (value == Py_None) return argument.optional && (stack.emplace_back(), true);
+  if (kind == c10::TypeKind::TensorType) {
+    return THPVariable_CheckExact(value) && (stack.emplace_back(THPVariable_Unpack(value)), true);
+  }
+  if (kind == c10::TypeKind::ListType) {
+    return argument.item_kind == c10::TypeKind::TensorType
+               ? push_tensors(value, stack)
+               : push_numbers(argument.item_kind, value, stack);
+  }
+  if (kind == c10::TypeKind::StringType) {
+    if (!PyUnicode_CheckExact(value) || !PyUnicode_IS_COMPACT_ASCII(value)) return false;
+    return stack.emplace_back(std::string(pybind11::reinterpret_borrow<pybind11::str>(value))),
+           true;
+  }
+  if (kind == c10::TypeKind::BoolType) {
+    return PyBool_Check(value) && (stack.emplace_back(value == Py_True), true);
+  }
+  return push_number(kind, value, stack);
 }
 
 bool parse(const Target& target, PyObject* const* values, std::size_t positional,
@@ -113,6 +139,7 @@ PyObject* call_op(PyObject* self, PyObject* const* values, std::size_t flags, Py
   torch::jit::Stack stack;
   stack.reserve(entry->target->arguments.size());
   if (at::impl::torch_function_mode_enabled() ||
+      !std::ranges::all_of(entry->target->watched, is_unchanged) ||
       !parse(*entry->target, values, PyVectorcall_NARGS(flags), keywords, stack)) {
     return PyObject_Vectorcall(entry->overload, values, flags, keywords);
   }
@@ -132,11 +159,13 @@ PyObject* create(PyTypeObject* type, PyObject* arguments, PyObject* /*keywords*/
   PyObject* overload = nullptr;
   if (PyArg_ParseTuple(arguments, "sO", &name, &overload) == 0) return nullptr;
   auto target = std::make_unique<Target>(
-      Target{c10::Dispatcher::singleton().findSchemaOrThrow(name, ""), {}});
+      Target{c10::Dispatcher::singleton().findSchemaOrThrow(name, ""), {}, {}});
   for (const c10::Argument& argument : target->handle.schema().arguments()) {
     const auto optional = argument.type()->cast<c10::OptionalType>();
+    const auto list = argument.type()->cast<c10::ListType>();
     target->arguments.push_back({(optional ? optional->getElementType() : argument.type())->kind(),
                                  optional != nullptr,
+                                 (list ? list->getElementType() : argument.type())->kind(),
                                  pybind11::reinterpret_steal<pybind11::object>(
                                      PyUnicode_InternFromString(argument.name().c_str())),
                                  argument.default_value()});
@@ -160,6 +189,15 @@ void destroy(PyObject* self) {
   Py_DECREF(type);
 }
 
+/// Once one of these tables has changed, the OpOverload takes the calls.
+PyObject* watch(PyObject* self, PyObject* tables) {
+  HANDLE_TH_ERRORS
+  auto watched = pybind11::cast<std::vector<WatchedTable>>(pybind11::handle(tables));
+  reinterpret_cast<Entry*>(self)->target->watched.swap(watched);
+  Py_RETURN_NONE;
+  END_HANDLE_TH_ERRORS
+}
+
 /// Dynamo inlines the `__call__` that it finds in the type's dictionary, while CPython uses the C
 /// slot. An ordinary assignment would replace the slot too.
 PyObject* set_traced_call(PyObject* type, PyObject* function) {
@@ -177,7 +215,8 @@ bool add_op_type(PyObject* module) {
       {"__dictoffset__", T_PYSSIZET, offsetof(Entry, attributes), READONLY, nullptr},
       {}};
   static PyGetSetDef properties[] = {{"__dict__", PyObject_GenericGetDict}, {}};
-  static PyMethodDef methods[] = {{"_set_traced_call", set_traced_call, METH_O | METH_CLASS}, {}};
+  static PyMethodDef methods[] = {
+      {"_set_traced_call", set_traced_call, METH_O | METH_CLASS}, {"_watch", watch, METH_O}, {}};
   static PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
                                 {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
                                 {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},

@@ -19,23 +19,6 @@ py::object interned(std::string_view text) {
   return py::reinterpret_steal<py::object>(name);
 }
 
-/// Null, with no error set, unless `dict` is a dictionary that has `key`.
-PyObject* item(PyObject* dict, const py::object& key) {
-  return dict != nullptr && PyDict_Check(dict) ? PyDict_GetItem(dict, key.ptr()) : nullptr;
-}
-
-bool is_unchanged(const WatchedTable& watched) {
-  const auto& [table, size, items] = watched;
-  const bool is_dict = PyDict_Check(table.ptr());
-  if (size >= 0 && size != (is_dict ? PyDict_GET_SIZE(table.ptr()) : PyObject_Size(table.ptr())))
-    return false;
-  for (const auto& [key, value] : items) {
-    if (is_dict ? item(table.ptr(), key) != value.ptr() : !py::object(table[key]).is(value))
-      return false;
-  }
-  return true;
-}
-
 /// Finds the weights anew in every call, from the module down. Nothing is cached that an
 /// assignment, a load or a copy of the module could make stale.
 class FastCall {

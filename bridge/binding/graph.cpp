@@ -93,7 +93,7 @@ void define(py::module_ module) {
   module.def("table_ops", table_ops);
   module.def("list_cuda_kernels", list_cuda_kernels);
   module.def("cuda_image_size", cuda_image_size, Unlocked());
-  module.def("describe", describe, Unlocked());
+  module.def("describe", describe_graph_file, Unlocked());
 }
 
 }  // namespace

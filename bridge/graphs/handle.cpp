@@ -173,7 +173,7 @@ void replace_file_with(const std::string& path, std::string_view content) {
   replace_file(path, {&content, 1});
 }
 
-std::string describe(const std::string& path, bool list_nodes) {
+std::string describe_graph_file(const std::string& path, bool list_nodes) {
   return describe_file(path, list_nodes);
 }
 

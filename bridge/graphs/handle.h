@@ -75,6 +75,7 @@ struct LoadedGraph {
 OPBRIDGE_CORE_API void replace_file_with(const std::string& path, std::string_view content);
 
 /// As describe_file.
-[[nodiscard]] OPBRIDGE_CORE_API std::string describe(const std::string& path, bool list_nodes);
+[[nodiscard]] OPBRIDGE_CORE_API std::string describe_graph_file(const std::string& path,
+                                                                bool list_nodes);
 
 }  // namespace opbridge

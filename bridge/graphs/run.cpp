@@ -257,12 +257,14 @@ class Watcher final : public StepObserver {
 
 }  // namespace
 
+bool is_plain(const at::Tensor& tensor) { return within(tensor.key_set(), kPlainKeys); }
+
 bool can_skip_dispatcher(GraphArguments arguments) {
   if (!within(c10::impl::tls_local_dispatch_key_set().included_, c10::default_included_set))
     return false;
   const bool grad_mode = c10::GradMode::is_enabled();
   for (const at::Tensor* tensor : arguments) {
-    if (!within(tensor->key_set(), kPlainKeys)) return false;
+    if (!is_plain(*tensor)) return false;
     if (tensor->unsafeGetTensorImpl()->autograd_meta() == nullptr) continue;
     if ((grad_mode && tensor->requires_grad()) || tensor->_fw_grad(/*level=*/0).defined())
       return false;

@@ -19,6 +19,9 @@ namespace opbridge {
 using GraphArguments = std::span<const at::Tensor* const>;
 using GraphOutputs = c10::SmallVector<at::Tensor, 4>;
 
+/// Whether it is dense and has data of its own, with no wrapper, subclass or lazy bit.
+[[nodiscard]] bool is_plain(const at::Tensor& tensor);
+
 /// Whether the dispatcher has nothing to add to a call from this thread: no mode, transform,
 /// tracer, special tensor or gradient.
 [[nodiscard]] OPBRIDGE_CORE_API bool can_skip_dispatcher(GraphArguments arguments);

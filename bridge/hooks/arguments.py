@@ -4,6 +4,8 @@ The parser behind `torch.ops` converts whatever it can: a tensor of 2.7 becomes 
 becomes False, and a Parameter becomes a float that has no gradient. By the time a kernel runs, the
 loss cannot be seen. `lib.op` comes here too, unless each scalar is a plain Python number.
 
+Once its scalars are checked, a call of an op that has a formula goes to that op's opener.
+
 An op's hash may follow the function that this replaces, so this script's name must sort first.
 """
 
@@ -12,6 +14,15 @@ import json
 import sys
 from collections.abc import Callable
 from typing import Any
+
+#: By an op's name. Each takes the arguments and the keywords, and gives the result of the call or
+#: NotImplemented. The package opbridge fills it in.
+openers: dict[str, Callable[[tuple[Any, ...], dict[str, Any]], Any]] = {}
+
+#: By an op's name, facts about what defines it. They are another object once that has changed.
+definitions: dict[str, dict[str, Any]] = {}
+#: The public op of each op and of each private twin.
+public_names: dict[str, str] = {}
 
 _checked: set[str] = set()
 _ABSENT = object()
@@ -22,27 +33,31 @@ def after_load(state: str) -> None:
     torch = sys.modules.get("torch")
     if torch is None:
         return
-    for name in {op["public"] for op in json.loads(state)["ops"]} - _checked:
+    ops = json.loads(state)["ops"]
+    public_names.update({op["name"]: op["public"] for op in ops})
+    loaded = {op["public"]: op["definition"] for op in ops}
+    definitions.update({op: facts for op, facts in loaded.items() if facts != definitions.get(op)})
+    for name in loaded.keys() - _checked:
         _checked.add(name)
         namespace, op = name.split("::")
         packet = getattr(getattr(torch.ops, namespace), op)
-        if scalars := _scalars_of(packet.default._schema):
-            packet.default._op = _with_checks(torch, name, scalars, packet.default._op)
-            packet._op = _with_checks(torch, name, scalars, packet._op)
-            torch.jit._builtins._register_builtin(packet._op, name)  # As TorchScript finds it.
+        scalars = _scalars_of(packet.default._schema)
+        packet.default._op = _with_checks(torch, name, scalars, packet.default._op)
+        packet._op = _with_checks(torch, name, scalars, packet._op)
+        torch.jit._builtins._register_builtin(packet._op, name)  # As TorchScript finds it.
 
 
-#: A position, a name, a type, and whether None will do.
-_Scalar = tuple[int, str, type, bool]
+#: A position, a name, a type, whether None will do, and the length if it is a list.
+_Scalar = tuple[int, str, type, bool, int | None]
 
 
 def _scalars_of(schema: Any) -> list[_Scalar]:
     found = []
     for position, argument in enumerate(schema.arguments):
         optional = argument.type.kind() == "OptionalType"
-        kind = str(argument.type.getElementType() if optional else argument.type)
+        kind = str(argument.type.getElementType() if optional or argument.N else argument.type)
         if kind in _PLAIN:
-            found.append((position, argument.name, _PLAIN[kind], optional))
+            found.append((position, argument.name, _PLAIN[kind], optional, argument.N))
     return found
 
 
@@ -51,19 +66,22 @@ def _with_checks(
 ) -> Callable[..., Any]:
     def checked(*args: Any, **kwargs: Any) -> Any:
         count = len(args)
-        for position, name, kind, optional in scalars:
+        for position, name, kind, optional, length in scalars:
             value = args[position] if position < count else kwargs.get(name, _ABSENT)
-            if type(value) is kind or value is _ABSENT or (optional and value is None):
+            is_plain = type(value) is kind and not length
+            if is_plain or value is _ABSENT or (optional and value is None):
                 continue
-            if reason := _objection(torch, kind, value):
-                raise RuntimeError(f"{op}: '{name}' takes {kind.__name__}, but {reason}")
-            if not isinstance(value, torch.Tensor):
-                continue
-            # The parser cannot read a traced tensor, and its error would not be a graph break.
-            if position < count:
-                args = (*args[:position], value.item(), *args[position + 1 :])
+            if length:
+                items = value if isinstance(value, list | tuple) else [value] * length
+                value = [_number(torch, op, name, kind, item) for item in items]
             else:
-                kwargs[name] = value.item()
+                value = _number(torch, op, name, kind, value)
+            if position < count:
+                args = (*args[:position], value, *args[position + 1 :])
+            else:
+                kwargs[name] = value
+        if op in openers and (result := openers[op](args, kwargs)) is not NotImplemented:
+            return result
         return call(*args, **kwargs)
 
     # After a graph break at the op, Dynamo would otherwise try to compile these frames.
@@ -71,6 +89,13 @@ def _with_checks(
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(checked.__code__, frames._FrameExecStrategy(skip, skip))
     return functools.wraps(call)(checked)
+
+
+def _number(torch: Any, op: str, name: str, kind: type, value: Any) -> Any:
+    if type(value) is not kind and (reason := _objection(torch, kind, value)):
+        raise RuntimeError(f"{op}: '{name}' takes {kind.__name__}, but {reason}")
+    # The parser cannot read a traced tensor, and its error would not be a graph break.
+    return value.item() if isinstance(value, torch.Tensor) else value
 
 
 def _objection(torch: Any, kind: type, value: Any) -> str | None:

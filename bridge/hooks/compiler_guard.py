@@ -3,9 +3,12 @@
 import gc
 import json
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 _MARK = "+opbridge-"
+#: Each gives a digest of more that tracing may see. The package opbridge adds one for its formulas.
+digests: list[Callable[[], str]] = []
 
 
 def after_load(state: str) -> None:
@@ -28,7 +31,7 @@ def _extend_cache_key(config: Any, digest: str) -> None:
 
     def tag(module: Any) -> str:
         own: str = module.__getattr__("cache_key_tag")
-        return own.partition(_MARK)[0] + _MARK + digest
+        return own.partition(_MARK)[0] + _MARK + digest + "".join(each() for each in digests)
 
     type(config).cache_key_tag = property(tag)
 

@@ -9,6 +9,7 @@ namespace opbridge {
 namespace {
 
 constexpr std::int64_t kGuardBytes = kMaxAlignment;
+constexpr int kGuardByte = 0xA5;
 
 /// The same region of another copy of its memory.
 at::Tensor same_region(const at::Tensor& memory, const at::Tensor& region) {
@@ -35,7 +36,7 @@ void Audit::watch(Slot& slot, bool is_output) {
   Replica replica{slot.parameter, slot.written, poisons && shows_poison};
   replica.bytes = allocate_tensor({span + 3 * kGuardBytes}, {}, c10::kByte, seen.device());
   // A stray read gives NaN, and writing that to a band around an output changes it.
-  replica.bytes.fill_(slot.written ? 0xA5 : 0xFF);
+  replica.bytes.fill_(slot.written ? kGuardByte : 0xFF);
   auto* start = static_cast<char*>(replica.bytes.data_ptr());
   const std::int64_t offset =
       kGuardBytes +
@@ -82,9 +83,30 @@ void Audit::check(const std::string& op, const Replica& replica) {
   }
 }
 
+void* Audit::allocate_workspace(std::size_t bytes, DLDevice device) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  if (bytes > std::size_t{INT64_MAX} / 2) throw std::bad_alloc();
+  const auto size = static_cast<std::int64_t>(bytes);
+  const at::Tensor memory =
+      allocate_tensor({size + 2 * kGuardBytes}, {}, c10::kByte, to_torch(device), kWidestAlignment);
+  const at::Tensor given = memory.fill_(kGuardByte).narrow(0, kGuardBytes, size).fill_(0xFF);
+  const std::scoped_lock lock(mutex_);
+  workspaces_.push_back({memory, given});
+  return static_cast<char*>(memory.data_ptr()) + kGuardBytes;
+}
+
+void Audit::check(const std::string& op, const Workspace& workspace) {
+  workspace.given.fill_(kGuardByte);
+  const at::Tensor strays = workspace.memory.ne(kGuardByte).nonzero();
+  if (strays.numel() == 0) return;
+  refuse(op, ": the kernel wrote outside a workspace of ", workspace.given.numel(),
+         " bytes, at byte ", strays[0].item<std::int64_t>() - kGuardBytes, " from its start.");
+}
+
 void Audit::finish(const std::string& op) const {
   const at::AutoDispatchBelowADInplaceOrView guard;
   for (const auto& [slot, replica] : replicas_) check(op, replica);
+  for (const Workspace& workspace : workspaces_) check(op, workspace);
   for (const auto& [slot, replica] : replicas_) {
     if (replica.written) replica.original.copy_(replica.elements);
   }

@@ -2,29 +2,47 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include "bridge/formulas/apply.h"
 #include "bridge/ops/backward_node.h"
+#include "bridge/ops/formula_call.h"
 #include "bridge/ops/missing_gradient.h"
 #include "kernels/base/error.h"
 
 namespace opbridge {
 namespace {
 
-bool may_have_derivative(const Parameter& tensor) {
-  return !tensor.nograd && (!tensor.dtype || is_inexact(*tensor.dtype));
-}
-
 bool writes_a_differentiable(const Signature& signature) {
   for (std::size_t index = 0; index < signature.parameters.size(); ++index) {
-    if (signature.is_written(index) && may_have_derivative(signature.parameters[index]))
+    if (signature.is_written(index) && signature.parameters[index].may_have_derivative())
       return true;
   }
   return false;
 }
 
-/// Whether the call must be recorded. Throws for what cannot be.
-bool needs_history(const Invocation& call) {
+struct Needs {
+  bool history = false;
+  bool tangents = false;
+};
+
+void check_forward_mode(const Invocation& call, const Parameter& parameter) {
+  const auto fail = [&](const char* reason) {
+    refuse(call.definition.name, ": forward-mode differentiation is needed for '", parameter.name,
+           "', but ", reason);
+  };
+  if (!call.definition.op->has_formula())
+    fail(
+        "signatures declare only backwards. Use reverse mode, such as jacrev, or give the op a "
+        "formula.");
+  for (const Parameter& other : call.signature().parameters) {
+    if (other.mut && other.may_have_derivative())
+      fail("the op writes in place. Return that tensor as an output, or mark it nograd.");
+  }
+}
+
+/// Throws for what cannot be differentiated.
+Needs needs_of(const Invocation& call) {
   const bool grad_mode = at::GradMode::is_enabled();
-  bool needed = false;
+  Needs needs;
   for_each_tensor(call.inputs(), [&](std::size_t index, const at::Tensor& tensor) {
     if (tensor.unsafeGetTensorImpl()->autograd_meta() == nullptr) return;
     const Parameter& parameter = call.signature().parameters[index];
@@ -35,12 +53,12 @@ bool needs_history(const Invocation& call) {
     }
     if (!parameter.mut && (parameter.nograd || !writes_a_differentiable(call.signature()))) return;
     if (tensor._fw_grad(/*level=*/0).defined()) {
-      refuse(call.definition.name, ": forward-mode differentiation is needed for '", parameter.name,
-             "', but signatures declare only backwards. Use reverse mode, such as jacrev.");
+      check_forward_mode(call, parameter);
+      needs.tangents |= !parameter.nograd;
     }
-    needed |= wants_gradient;
+    needs.history |= wants_gradient;
   });
-  return needed;
+  return needs;
 }
 
 void run_below_autograd(const Invocation& call, const c10::OperatorHandle& handle) {
@@ -81,8 +99,55 @@ class WrittenInputs {
   std::vector<std::pair<const Parameter*, at::Tensor>> written_;
 };
 
-void record(const Invocation& call) {
-  const auto node = make_node<BackwardNode>(call);
+/// The results on the stack that may have derivatives, by the outputs that a formula gives.
+Results differentiable_results(const Invocation& call) {
+  const torch::jit::Stack& stack = call.stack;
+  auto value = stack.end() - std::ssize(call.handle.schema().returns());
+  Results results;
+  for (const Parameter& output : call.outputs()) {
+    const at::Tensor* tensor = call.returns(output) ? tensor_in(*value++) : nullptr;
+    if (!output.saved)
+      results.push_back(tensor == nullptr || output.nograd ? at::Tensor() : *tensor);
+  }
+  return results;
+}
+
+/// A formula that stands in for the kernel gives no `saved` outputs for a backward to read.
+bool can_use_declared_backward(const Invocation& call) {
+  return call.definition.backward != nullptr &&
+         (!call.definition.op->with_saved || server_of(call) != Server::kFormula);
+}
+
+void run_untracked(const Invocation& call) {
+  const c10::DispatchKey next = (call.keys & c10::after_autograd_keyset).highestPriorityTypeId();
+  if (next == c10::DispatchKey::CPU || next == c10::DispatchKey::CUDA) {
+    run_kernel(call);  // Where a second dispatch would arrive.
+  } else {
+    run_below_autograd(call, call.handle);
+  }
+}
+
+void run_with_formula(const Invocation& call, Needs needs) {
+  const FormulaPointer formula = call.definition.op->formula();
+  const bool is_declared = needs.history && can_use_declared_backward(call);
+  const Operands operands = is_declared && !needs.tangents ? Operands() : operands_to_keep(call);
+  if (is_declared) {
+    record_declared(call, formula);
+  } else if (needs.history) {
+    const WrittenInputs written(call);
+    run_untracked(call);
+    record_formula(formula, operands, differentiable_results(call));
+    written.attach();
+  } else {
+    run_untracked(call);
+  }
+  if (needs.tangents) push_forward(*formula, operands, differentiable_results(call));
+}
+
+}  // namespace
+
+void record_declared(const Invocation& call, const FormulaPointer& formula) {
+  const auto node = make_node<BackwardNode>(call, formula);
   const WrittenInputs written(call);
 
   const std::span<const Parameter> outputs = call.outputs();
@@ -101,17 +166,14 @@ void record(const Invocation& call) {
   }
 }
 
-}  // namespace
-
 void run_autograd(const Invocation& call) {
-  if (needs_history(call)) {
-    record(call);
-  } else if (const c10::DispatchKey next =
-                 (call.keys & c10::after_autograd_keyset).highestPriorityTypeId();
-             next == c10::DispatchKey::CPU || next == c10::DispatchKey::CUDA) {
-    run_kernel(call);  // Where a second dispatch would arrive.
+  const Needs needs = needs_of(call);
+  if (!needs.history && !needs.tangents) {
+    run_untracked(call);
+  } else if (call.definition.op->has_formula()) {
+    run_with_formula(call, needs);
   } else {
-    run_below_autograd(call, call.handle);
+    record_declared(call, nullptr);
   }
 }
 

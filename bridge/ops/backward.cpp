@@ -1,7 +1,10 @@
 #include "bridge/ops/backward.h"
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/ops/zeros.h>
 
+#include "bridge/formulas/apply.h"
+#include "bridge/ops/storage.h"
 #include "kernels/base/error.h"
 
 namespace opbridge {
@@ -12,7 +15,7 @@ std::string obstacle(const Definition& forward, const std::vector<at::Tensor>& g
   const Signature& signature = forward.signature;
   if (forward.backward == nullptr) {
     return concat(forward.name, ": a gradient is needed, but the op has no backward. Declare ",
-                  signature.name, "_backward, or detach its inputs.");
+                  signature.name, "_backward, give it a formula, or detach its inputs.");
   }
   for (std::size_t index = 0; index < grads.size(); ++index) {
     const std::size_t output = signature.input_count + index;
@@ -46,10 +49,7 @@ void complete_argument(Backward& backward, std::size_t index,
     if (argument.isTensor()) argument = {};
   } else if (source.kind == kInput && signature.broadcast &&
              signature.parameters[source.index].leading) {
-    c10::SymDimVector shape(backward.leading.begin(), backward.leading.end());
-    const c10::SymIntArrayRef sizes = tensor->sym_sizes();
-    shape.append(sizes.end() - signature.parameters[source.index].extents.size(), sizes.end());
-    argument = tensor->expand_symint(shape);
+    argument = broadcast_to(backward.leading, signature.parameters[source.index], *tensor);
   }
 }
 
@@ -61,39 +61,163 @@ std::string explain_no_result(const Definition& forward, const Parameter& input)
                 ". Add that output, or detach the input.");
 }
 
+class Differentiation {
+ public:
+  Differentiation(Backward backward, const std::vector<at::Tensor>& grads)
+      : backward_(std::move(backward)),
+        forward_(backward_.forward),
+        fallback_(backward_.fallback),
+        grads_(grads),
+        why_not_(obstacle(forward_, grads)),
+        results_(backward_.edge_count) {
+    for (const auto& [position, index] : fallback_.shared) shared_.push_back(backward_.kept[index]);
+  }
+
+  std::vector<at::Tensor> run(const at::Tensor& arrived) && {
+    // The backward runs in the dtypes that the forward had, wherever it is called from.
+    const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
+    const bool has_run = why_not_.empty() && run_declared();
+    Targets lacking;
+    for (const Backward::Target target : backward_.targets) {
+      if (!has_run || !forward_.wiring.results[target.parameter]) lacking.push_back(target);
+    }
+    if (!lacking.empty() && can_fall_back()) {
+      take_from_formula(lacking, false);
+    } else {
+      for (const auto [edge, parameter] : lacking) {
+        results_[edge] = missing_gradient(
+            arrived, backward_.form_of_edge(edge),
+            why_not_.empty() ? explain_no_result(forward_, forward_.signature.parameters[parameter])
+                             : why_not_);
+      }
+    }
+    return std::move(results_);
+  }
+
+ private:
+  using Targets = c10::SmallVector<Backward::Target, 8>;
+
+  /// A formula knows nothing of `saved` outputs.
+  [[nodiscard]] bool can_fall_back() const {
+    for (std::size_t at = 0; at < grads_.size(); ++at) {
+      if (output(at).saved && grads_[at].defined()) return false;
+    }
+    return fallback_.formula != nullptr;
+  }
+
+  [[nodiscard]] const Parameter& output(std::size_t at) const {
+    return forward_.signature.parameters[forward_.signature.input_count + at];
+  }
+
+  /// False if the backward has no kernel for these arguments, and the formula can stand in.
+  bool run_declared() {
+    torch::jit::Stack& stack = backward_.kept;
+    for (std::size_t index = 0; index < stack.size(); ++index)
+      complete_argument(backward_, index, grads_);
+    const Operator& op = *forward_.backward;
+    const bool leans_on_formula = can_fall_back() && !op.has_formula();
+    if (leans_on_formula &&
+        server_of({*op.definition, *op.handle, {}, stack, false}) == Server::kFormula)
+      return false;
+    // The declared backward gives the values, and the formula gives their own derivatives.
+    const bool is_grafted = leans_on_formula && (at::GradMode::is_enabled() || has_tangents());
+    for (std::size_t index = 0; is_grafted && index < stack.size(); ++index)
+      stack[index] = map_tensors(stack[index], [](const at::Tensor& x) { return x.detach(); });
+    op.handle->callBoxed(stack);
+    Targets given;
+    for (const Backward::Target target : backward_.targets) {
+      const std::optional<std::size_t> result = forward_.wiring.results[target.parameter];
+      if (!result || tensor_in(stack[*result]) == nullptr) continue;
+      results_[target.edge] = stack[*result].toTensor();
+      given.push_back(target);
+    }
+    if (is_grafted && !given.empty()) take_from_formula(given, true);
+    return true;
+  }
+
+  [[nodiscard]] bool has_tangents() const {
+    bool found = false;
+    for_each_tensor(backward_.kept, [&](std::size_t /*index*/, const at::Tensor& tensor) {
+      for (const at::Tensor* at = &tensor; at != nullptr; at = wrapped_by(*at))
+        found |= has_tangent(*at);
+    });
+    return found;
+  }
+
+  /// A checkpoint lets each tensor be unpacked only once.
+  const Operands& operands() {
+    if (operands_) return *operands_;
+    operands_ = backward_.other_operands();
+    for (std::size_t at = 0; at < shared_.size(); ++at) {
+      if (const at::Tensor* tensor = tensor_in(shared_[at]))
+        operands_->tensors[fallback_.shared[at].first] = *tensor;
+    }
+    return *operands_;
+  }
+
+  void take_from_formula(const Targets& targets, bool keeps_values) {
+    const auto& tensors = operands().tensors;
+    Mask wanted(tensors.size(), false);
+    Results known(keeps_values ? tensors.size() : 0);
+    for (const Backward::Target target : targets) {
+      const std::size_t at = fallback_.positions[target.edge];
+      wanted[at] = true;
+      if (keeps_values)
+        known[at] = at::sum_to(results_[target.edge], tensors[at].sym_sizes())
+                        .to(tensors[at].scalar_type());
+    }
+    Results seeds;
+    for (std::size_t at = 0; at < grads_.size(); ++at) {
+      if (!output(at).saved) seeds.push_back(grads_[at]);
+    }
+    const Results found = pull_back(*fallback_.formula, operands(), wanted, seeds, known);
+    for (const Backward::Target target : targets)
+      results_[target.edge] = found[fallback_.positions[target.edge]];
+  }
+
+  Backward backward_;
+  const Definition& forward_;
+  const Fallback& fallback_;
+  const std::vector<at::Tensor>& grads_;
+  std::string why_not_;
+  std::vector<at::Tensor> results_;
+  c10::SmallVector<c10::IValue, 8> shared_;
+  std::optional<Operands> operands_;
+};
+
 }  // namespace
+
+Fallback::Fallback(const Invocation& call, FormulaPointer function, Operands& operands)
+    : formula(std::move(function)) {
+  const std::vector<Wiring::Source>& sources = call.definition.wiring.sources;
+  std::size_t position = 0;
+  for (std::size_t index = 0; index < call.inputs().size(); ++index) {
+    const Parameter& parameter = call.signature().parameters[index];
+    if (!parameter.is_tensor()) continue;
+    const auto source = std::ranges::find_if(sources, [&](const Wiring::Source& each) {
+      return each.kind == Wiring::Source::Kind::kInput && each.index == index;
+    });
+    if (source != sources.end()) {
+      shared.emplace_back(position, source - sources.begin());
+      operands.tensors[position].reset();
+    }
+    for (const c10::IValue& item : items_of(call.inputs()[index])) {
+      if (tensor_in(item) != nullptr && !parameter.nograd) positions.push_back(position);
+      ++position;
+    }
+  }
+}
 
 // The engine sums the gradient of an input that was broadcast back down to its shape.
 std::vector<at::Tensor> differentiate(Backward backward, const std::vector<at::Tensor>& grads) {
   const Definition& forward = backward.forward;
-  std::vector<at::Tensor> results(backward.edge_count);
   const auto arrived = std::ranges::find_if(grads, &at::Tensor::defined);
-  if (arrived == grads.end()) return results;
+  if (arrived == grads.end()) return std::vector<at::Tensor>(backward.edge_count);
   if (forward.op->definition.load() != &forward) {
     refuse(forward.name, ": its module was reloaded after this forward ran, so the backward ",
            "no longer matches. Run the forward again.");
   }
-
-  const std::string why_not = obstacle(forward, grads);
-  if (why_not.empty()) {
-    for (std::size_t index = 0; index < backward.kept.size(); ++index)
-      complete_argument(backward, index, grads);
-    // The backward runs in the dtypes that the forward had, wherever it is called from.
-    const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
-    forward.backward->handle->callBoxed(backward.kept);
-  }
-  for (const auto [edge, parameter] : backward.targets) {
-    const auto result = why_not.empty() ? forward.wiring.results[parameter] : std::nullopt;
-    if (result) {
-      if (const at::Tensor* gradient = tensor_in(backward.kept[*result])) results[edge] = *gradient;
-      continue;
-    }
-    results[edge] = missing_gradient(
-        *arrived, backward.form_of_edge(edge),
-        why_not.empty() ? explain_no_result(forward, forward.signature.parameters[parameter])
-                        : why_not);
-  }
-  return results;
+  return Differentiation(std::move(backward), grads).run(*arrived);
 }
 
 }  // namespace opbridge

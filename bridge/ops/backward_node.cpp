@@ -2,14 +2,14 @@
 
 #include <torch/csrc/autograd/variable.h>
 
-#include "bridge/ops/bound_call.h"
+#include "bridge/ops/formula_call.h"
 
 namespace opbridge {
 
 using torch::autograd::SavedVariable;
 using torch::autograd::variable_list;
 
-BackwardNode::BackwardNode(const Invocation& call)
+BackwardNode::BackwardNode(const Invocation& call, const FormulaPointer& formula)
     : definition_(call.definition), kept_(definition_.wiring.sources.size()) {
   using enum Wiring::Source::Kind;
   const Signature& signature = call.signature();
@@ -19,6 +19,11 @@ BackwardNode::BackwardNode(const Invocation& call)
     add_next_edge(torch::autograd::impl::gradient_edge(tensor));
     parameters_.push_back(static_cast<std::uint8_t>(index));
   });
+  if (formula && may_need_formula(call)) {
+    Operands operands = operands_to_keep(call);
+    fallback_ = Fallback(call, formula, operands);
+    others_ = SavedCall(formula, operands);
+  }
   bool needs_sizes = false;
   for (std::size_t index = 0; index < kept_.size(); ++index) {
     const Wiring::Source& source = definition_.wiring.sources[index];
@@ -39,6 +44,18 @@ BackwardNode::BackwardNode(const Invocation& call)
     const Wiring::Source& source = definition_.wiring.sources[index];
     if (source.kind == kExtent) kept_[index].scalar = bound->variable(source.index);
   }
+}
+
+bool BackwardNode::may_need_formula(const Invocation& call) const {
+  const Wiring& wiring = definition_.wiring;
+  bool lacks = !definition_.backward->has_formula();
+  for (std::size_t edge = 0; edge < num_outputs(); ++edge)
+    lacks |= next_edge(edge).is_valid() && !wiring.results[parameters_[edge]];
+  for (std::size_t at = call.inputs().size(); at < call.signature().parameters.size(); ++at) {
+    const Parameter& output = call.signature().parameters[at];
+    lacks |= !output.saved && output.may_have_derivative() && !wiring.takes_gradient_of(at);
+  }
+  return lacks;
 }
 
 void BackwardNode::attach(std::span<const c10::IValue> outputs) {
@@ -66,6 +83,7 @@ void BackwardNode::attach(std::span<const c10::IValue> outputs) {
 void BackwardNode::release_variables() {
   const std::scoped_lock lock(mutex_);
   for (Kept& kept : kept_) kept.tensor.reset_data();
+  others_.release();
 }
 
 bool BackwardNode::keeps_tensor(std::size_t index) const {
@@ -92,7 +110,8 @@ variable_list BackwardNode::apply(variable_list&& grads) {
   }
   return differentiate({definition_, std::move(kept), leading_, num_outputs(), targets(),
                         [&](std::size_t output) { return form_of(*this, output); },
-                        [&](std::size_t edge) { return form_of(next_edge(edge)); }},
+                        [&](std::size_t edge) { return form_of(next_edge(edge)); }, fallback_,
+                        [&] { return others_.unpack(); }},
                        grads);
 }
 

@@ -1,18 +1,19 @@
-// The autograd node of one call. It keeps only what `<op>_backward` names, and calls that op.
+// The autograd node of one call. It keeps what `<op>_backward` names, and calls that op. It keeps
+// the other inputs only if the op's formula may have to give a derivative.
 #pragma once
 
 #include <torch/csrc/autograd/saved_variable.h>
 
+#include "bridge/formulas/formula_node.h"
 #include "bridge/ops/backward.h"
-#include "bridge/ops/node.h"
 
 namespace opbridge {
 
 /// It has an edge for each tensor among the op's inputs, and receives a gradient for each output.
 class BackwardNode final : public NodeBase<> {
  public:
-  /// Before the forward runs.
-  explicit BackwardNode(const Invocation& call);
+  /// Before the forward runs. `formula` may be null.
+  BackwardNode(const Invocation& call, const FormulaPointer& formula);
 
   /// After it ran, with all its outputs. Makes the differentiable ones point here.
   void attach(std::span<const c10::IValue> outputs);
@@ -35,6 +36,7 @@ class BackwardNode final : public NodeBase<> {
   using Targets = c10::SmallVector<Backward::Target, 8>;
 
   torch::autograd::variable_list apply(torch::autograd::variable_list&& grads) override;
+  [[nodiscard]] bool may_need_formula(const Invocation& call) const;
   [[nodiscard]] bool keeps_tensor(std::size_t index) const;
   [[nodiscard]] Targets targets() const;
   /// The form of each output, and then of each edge.
@@ -48,6 +50,8 @@ class BackwardNode final : public NodeBase<> {
   std::vector<Kept> kept_;
   /// What `...` was broadcast to, for an op that broadcasts.
   c10::SmallVector<c10::SymInt, 4> leading_;
+  Fallback fallback_;
+  SavedCall others_;
 };
 
 }  // namespace opbridge

@@ -1,11 +1,13 @@
-// The vmap rule of every op: one call where `@rowwise` allows it, and otherwise a loop.
+// The vmap rule of every op: one call where `@rowwise` or a formula allows it, and otherwise a
+// loop.
 #include <ATen/functorch/PlumbingHelper.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/real.h>
 
+#include "bridge/formulas/apply.h"
 #include "bridge/ops/batch_loop.h"
-#include "bridge/ops/bound_call.h"
+#include "bridge/ops/formula_call.h"
 
 namespace opbridge {
 namespace {
@@ -35,6 +37,7 @@ class BatchedCall {
              "place but is not batched, while another input is. Batch it too.");
     });
     if (one_call) return run_as_rows();
+    if (is_only_a_formula()) return run_as_formula();
     const std::int64_t count = size_.guard_int(__FILE__, __LINE__);
     return count == 0 ? empty_results() : run_in_loop(call_, level_, count);
   }
@@ -51,7 +54,28 @@ class BatchedCall {
   [[nodiscard]] bool has_kernel_for_one_more_axis() const {
     VariantKey key = bound_.variant_key();
     ++key.leading_rank;
-    return call_.definition.variants.find(key) != nullptr;
+    return call_.definition.server_of(key) != Server::kFormula || has_no_kernel();
+  }
+
+  [[nodiscard]] bool has_no_kernel() const {
+    return call_.definition.server_of(bound_.variant_key()) == Server::kFormula;
+  }
+
+  [[nodiscard]] bool is_only_a_formula() const {
+    return has_no_kernel() && call_.definition.op->has_formula() &&
+           call_.definition.backward == nullptr && !call_.signature().has_mut;
+  }
+
+  [[nodiscard]] torch::jit::Stack run_as_formula() const {
+    const Results results =
+        apply_to_batch(*call_.definition.op->formula(), operands_to_keep(call_), level_, size_);
+    torch::jit::Stack returned;
+    for (const Parameter& output : call_.outputs()) {
+      if (output.saved) continue;
+      const at::Tensor& result = results[returned.size()];
+      returned.emplace_back(output.nograd && result.defined() ? result.detach() : result);
+    }
+    return returned;
   }
 
   [[nodiscard]] torch::jit::Stack run_as_rows() const {

@@ -4,6 +4,8 @@
 #include <c10/core/SymInt.h>
 #include <c10/util/SmallVector.h>
 
+#include <forward_list>
+
 #include "bridge/host/convert.h"
 #include "bridge/ops/operator.h"
 #include "kernels/signature/bind.h"
@@ -37,6 +39,7 @@ struct SymbolicSizes {
     if (op == kAdd) return a + b;
     if (op == kSubtract) return a - b;
     if (op == kMultiply) return a * b;
+    if (op == kMin || op == kMax) return op == kMin ? a.min(b) : a.max(b);
     if (is_known_as(b, 0)) return std::nullopt;
     return op == kDivide ? a / b : a % b;
   }
@@ -112,6 +115,8 @@ class BoundCall {
         operands[index] = describe(call, parameter, *tensor);
       } else if (parameter.list) {
         operands[index] = describe_list(call, parameter, input.toListRef());
+      } else if (!parameter.items.empty()) {
+        operands[index].shape = read_items(call, parameter, input.toListRef());
       } else if (parameter.kind == Parameter::Kind::kChoice) {
         operands[index].integer = index_of_choice(call, parameter, input.toStringRef());
       } else if (parameter.kind == Parameter::Kind::kInt && !input.isNone()) {
@@ -119,6 +124,18 @@ class BoundCall {
       }
     }
     return operands;
+  }
+
+  std::span<const Int> read_items(const Invocation& call, const Parameter& list,
+                                  c10::ArrayRef<c10::IValue> items) {
+    if (items.size() != list.items.size()) {
+      refuse(call.definition.name, ": '", list.name, "' has ", items.size(), " items, but takes ",
+             list.items.size(), ".");
+    }
+    if (list.kind != Parameter::Kind::kInt) return {};
+    std::vector<Int>& integers = items_.emplace_front();
+    for (const c10::IValue& item : items) integers.push_back(item.to<Int>());
+    return integers;
   }
 
   static std::int64_t index_of_choice(const Invocation& call, const Parameter& parameter,
@@ -165,6 +182,7 @@ class BoundCall {
 
   const Parameter* first_ = nullptr;
   c10::Device device_ = c10::kCPU;
+  std::forward_list<std::vector<Int>> items_;
   Operands operands_;
   Binding<Sizes> binding_;
 };

@@ -6,6 +6,8 @@
 
 #include "bridge/host/torch_host.h"
 #include "bridge/ops/audit.h"
+#include "bridge/ops/formula_call.h"
+#include "bridge/ops/python_call.h"
 #include "bridge/ops/recorded_call.h"
 #include "bridge/ops/slot.h"
 
@@ -15,14 +17,14 @@ namespace {
 class EagerCall final : private OutputAllocator {
  public:
   /// The last two are as for run_kernel_into.
-  explicit EagerCall(const Invocation& call, std::span<const at::Tensor> given = {},
-                     std::optional<RecordedCall>* record = nullptr)
+  EagerCall(const Invocation& call, RealCall& bound, const Variant& variant,
+            std::span<const at::Tensor> given, std::optional<RecordedCall>* record)
       : call_(call),
         given_(given),
         record_(record),
         signature_(call.signature()),
-        bound_(call),
-        variant_(find_variant()),
+        bound_(bound),
+        variant_(variant),
         presenter_(signature_, bound_, variant_),
         outputs_(call.outputs().size()) {}
 
@@ -33,7 +35,7 @@ class EagerCall final : private OutputAllocator {
     if (has_work()) {
       if (Audit::is_on()) audit_ = std::make_unique<Audit>();
       for (Slot& slot : slots_) present(slot);
-      invoke();
+      &variant_ == &kPythonVariant ? invoke_python() : invoke();
       if (audit_) audit_->finish(call_.definition.name);
       copy_back();
     }
@@ -45,13 +47,6 @@ class EagerCall final : private OutputAllocator {
     std::vector<const DLTensor*> items;
     OpbridgeList list;
   };
-
-  [[nodiscard]] const Variant& find_variant() const {
-    const Variants& variants = call_.definition.variants;
-    const Variant* variant = variants.find(bound_.variant_key());
-    if (variant == nullptr) fail(variants.explain_miss(bound_.variant_key()));
-    return *variant;
-  }
 
   template <class... Parts>
   [[noreturn]] void fail(const Parts&... parts) const {
@@ -192,9 +187,10 @@ class EagerCall final : private OutputAllocator {
     }
     const Parameter::Kind kind = signature_.parameters[argument.index].kind;
     if (kind == kTensor) return pack_tensors(argument.index, value);
-    const c10::IValue& input = call_.inputs()[argument.index];
+    const c10::IValue& input = items_of(call_.inputs()[argument.index])[argument.item];
     if (input.isNone()) return value.pointer = nullptr, kOpbridgeNull;
     if (kind == kFloat) return real(input.toDouble());
+    if (kind == kInt) return integer(input.toInt());
     return integer(kind == kBool ? std::int64_t{input.toBool()} : bound_.integer(argument.index));
   }
 
@@ -242,6 +238,7 @@ class EagerCall final : private OutputAllocator {
       *record_ = record({values.data(), static_cast<std::size_t>(count)}, codes.data());
     KernelCall kernel_call(torch_host(), to_dlpack(bound_.device()));
     kernel_call.set_output_allocator(this);
+    kernel_call.set_workspace_allocator(audit_.get());
     if (!kernel_call.run(variant_.kernel, values.data(), codes.data(), count)) {
       fail("the kernel failed: ", kernel_call.take_error());
     }
@@ -251,6 +248,13 @@ class EagerCall final : private OutputAllocator {
       if (!output.is_dynamic() || sized_[index]) continue;
       fail("the kernel did not allocate '", output.name, "'. It must, even if that is empty.");
     }
+  }
+
+  void invoke_python() {
+    torch::jit::Stack arguments(call_.inputs().begin(), call_.inputs().end());
+    arguments.insert(arguments.end(), outputs_.begin(), outputs_.end());
+    run_python_kernel(call_.definition, bound_.device(), std::move(arguments), slots_,
+                      audit_.get());
   }
 
   void copy_back() const {
@@ -265,7 +269,7 @@ class EagerCall final : private OutputAllocator {
   std::span<const at::Tensor> given_;
   std::optional<RecordedCall>* record_;
   const Signature& signature_;
-  RealCall bound_;
+  RealCall& bound_;
   const Variant& variant_;
   Presenter presenter_;
   c10::SmallVector<at::Tensor, 4> outputs_;
@@ -279,15 +283,30 @@ class EagerCall final : private OutputAllocator {
   std::bitset<kMaxExtentVariables> chosen_;
 };
 
+void serve(const Invocation& call, std::span<const at::Tensor> outputs,
+           std::optional<RecordedCall>* record) {
+  RealCall bound(call);
+  const VariantKey key = bound.variant_key();
+  const Variant* variant = call.definition.python_kernels[key.cuda]
+                               ? &kPythonVariant
+                               : call.definition.variants.find(key);
+  if (variant == nullptr) return run_formula(call, bound, outputs);
+  EagerCall(call, bound, *variant, outputs, record).run();
+}
+
 }  // namespace
 
-void run_kernel(const Invocation& call) { EagerCall(call).run(); }
+void run_kernel(const Invocation& call) { serve(call, {}, nullptr); }
 
 std::optional<RecordedCall> run_kernel_into(const Invocation& call,
                                             std::span<const at::Tensor> outputs) {
   std::optional<RecordedCall> record;
-  EagerCall(call, outputs, &record).run();
+  serve(call, outputs, &record);
   return record;
+}
+
+Server server_of(const Invocation& call) {
+  return call.definition.server_of(BoundCall<SymbolicSizes>(call).variant_key());
 }
 
 }  // namespace opbridge

@@ -23,7 +23,8 @@ Json free_axes(const Signature& signature, const Parameter& tensor) {
   }
   Json axes = Json::array();
   for (const Extent& extent : tensor.extents) {
-    const bool is_free = signature.find_variable(extent.text) && !tied.contains(extent.text);
+    const bool is_free = signature.find_variable(extent.text) && !tied.contains(extent.text) &&
+                         !extent.text.ends_with(']');
     axes.push_back(is_free ? Json(extent.text) : Json());
   }
   return axes;
@@ -43,12 +44,30 @@ Json variants_of(const Definition& definition) {
   return variants;
 }
 
+/// Python names no dtypes. A formula is listed only for an op that has no kernel to test.
+Json tested_variants(const Definition& definition) {
+  const Json compiled = variants_of(definition);
+  const bool has_python = definition.python_kernels[0] || definition.python_kernels[1];
+  Json variants = Json::array();
+  for (const bool cuda : {false, true}) {
+    const char* device = cuda ? "cuda" : "cpu";
+    if (definition.python_kernels[cuda] || (compiled.empty() && !has_python)) {
+      variants.push_back({{"device", device}, {"dtypes", Json::object()}});
+      continue;
+    }
+    for (const Json& variant : compiled) {
+      if (variant["device"] == device) variants.push_back(variant);
+    }
+  }
+  return variants;
+}
+
 /// For opbridge.testing, about the op as its callers see it.
 Json describe_for_tests(const Definition& definition) {
   const Signature& signature = definition.signature;
   const bool has_backward = definition.backward != nullptr;
   Json op{{"rowwise", signature.rowwise},
-          {"variants", variants_of(definition)},
+          {"variants", tested_variants(definition)},
           {"inputs", Json::array()},
           {"outputs", Json::array()}};
   for (std::size_t index = 0; index < signature.parameters.size(); ++index) {
@@ -67,20 +86,63 @@ Json describe_for_tests(const Definition& definition) {
          {"any_shape", parameter.any_shape},
          {"axes", free_axes(signature, parameter)},
          {"mut", parameter.mut},
+         {"nograd", parameter.nograd},
          {"has_gradient", has_gradient}});
   }
   return op;
 }
 
+/// For the Python functions that stand behind an op: all its inputs, and then all its outputs.
+Json describe_parameters(const Signature& signature) {
+  Json all = Json::array();
+  for (const Parameter& parameter : signature.parameters) {
+    Json dynamic = Json::array();
+    for (const Extent& extent : parameter.extents)
+      dynamic.push_back(extent.dynamic ? extent.text : "");
+    all.push_back({{"name", parameter.name},
+                   {"is_output", signature.is_output(all.size())},
+                   {"is_tensor", parameter.is_tensor()},
+                   {"is_list", parameter.list},
+                   {"length", parameter.items.size()},
+                   {"choices", parameter.choices},
+                   {"dtype", parameter.dtype ? Json(name_of(*parameter.dtype)) : Json()},
+                   {"dynamic", dynamic},
+                   {"is_random", parameter.random},
+                   {"mut", parameter.mut},
+                   {"nograd", parameter.nograd},
+                   {"saved", parameter.saved},
+                   {"zeros", parameter.zeros}});
+  }
+  return all;
+}
+
+/// Whatever the dtypes are.
+bool needs_python(const Definition& definition, bool cuda) {
+  return definition.python_kernels[cuda] || !definition.module;
+}
+
+const Definition& described(const std::string& op) {
+  const Definition* definition = find_definition(op);
+  if (definition == nullptr) refuse(op, ": no module that opbridge loaded has this op.");
+  return *definition;
+}
+
 TORCH_LIBRARY_FRAGMENT(opbridge, library) {
-  library.def("_describe(str op) -> str", [](const std::string& op) {
-    const Definition* definition = find_definition(op);
-    if (definition == nullptr) refuse(op, ": no module that opbridge loaded has this op.");
-    return describe_for_tests(*definition).dump();
-  });
+  library.def("_describe(str op) -> str",
+              [](const std::string& op) { return describe_for_tests(described(op)).dump(); });
+  library.def("_parse(str name, str signature) -> str",
+              [](const std::string& name, const std::string& text) {
+                const Signature signature = parse_signature(name, text);
+                return Json{signature.name, describe_parameters(signature)}.dump();
+              });
 }
 
 }  // namespace
+
+Json describe_kernels(const Definition& definition) {
+  return {variants_of(definition), definition.python_kernels[0] != nullptr,
+          definition.python_kernels[1] != nullptr};
+}
 
 // A tensor with `...` is given as its count of other axes. `present_with` has, for each output that
 // is optional, the position of the input that decides.
@@ -88,6 +150,10 @@ Json describe_for_hooks(const Definition& definition, const Declaration& declara
   const Signature& signature = definition.signature;
   Json op{{"name", declaration.schema.name()},
           {"public", definition.name},
+          {"definition",
+           {{"identity", reinterpret_cast<std::uintptr_t>(&definition)},
+            {"signature", signature.text},
+            {"in_python", {needs_python(definition, false), needs_python(definition, true)}}}},
           {"sized_twin", declaration.sized_twin},
           {"filled_twin", declaration.filled_twin},
           {"dynamic_count", signature.dynamic_variables.size()},

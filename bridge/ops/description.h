@@ -11,4 +11,7 @@ namespace opbridge {
 [[nodiscard]] nlohmann::json describe_for_hooks(const Definition& definition,
                                                 const Declaration& declaration);
 
+/// The devices and dtypes that the op has kernels for.
+[[nodiscard]] nlohmann::json describe_kernels(const Definition& definition);
+
 }  // namespace opbridge

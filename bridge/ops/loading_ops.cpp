@@ -3,6 +3,8 @@
 
 #include "bridge/ops/registry.h"
 #include "graph/runtime/factory.h"
+#include "kernels/base/digest.h"
+#include "kernels/base/error.h"
 #include "kernels/builder/compile_cache.h"
 #include "kernels/foreign/ffi/ffi_abi.h"
 
@@ -39,13 +41,27 @@ Dictionary load_source(const Strings& sources, const std::string& kit_include, c
   return register_ops(open_module(build_module(request)), space, ops);
 }
 
+Dictionary load_inline(const Strings& texts, const Strings& cuda_texts,
+                       const std::string& kit_include, const Strings& flags,
+                       const Strings& cuda_flags, const Strings& link_flags,
+                       const std::string& space, const std::optional<Dictionary>& ops) {
+  std::string identity = concat(digest_of(join(texts)), digest_of(join(cuda_texts)));
+  if (!flags.empty() || !cuda_flags.empty() || !link_flags.empty())
+    identity += std::filesystem::current_path();
+  const BuildRequest request{{},         kit_include,
+                             flags,      cuda_flags,
+                             link_flags, BuildRequest::Generated{texts, identity, cuda_texts}};
+  return register_ops(open_module(build_module(request)), space, ops);
+}
+
 TORCH_LIBRARY_FRAGMENT(opbridge, library) {
   library.def("load_module(str path, str namespace, Dict(str, str)? ops=None) -> Dict(str, str)",
               load_module);
-  library.def(
-      "_load_source(str[] sources, str kit_include, str[] flags, str[] cuda_flags, "
-      "str[] link_flags, str namespace, Dict(str, str)? ops) -> Dict(str, str)",
-      load_source);
+  const std::string settings =
+      "str kit_include, str[] flags, str[] cuda_flags, str[] link_flags, str namespace, "
+      "Dict(str, str)? ops) -> Dict(str, str)";
+  library.def(("_load_source(str[] sources, " + settings).c_str(), load_source);
+  library.def(("_load_inline(str[] texts, str[] cuda_texts, " + settings).c_str(), load_inline);
   library.def("_set_ffi_folder(str path) -> ()",
               [](const std::string& path) { set_ffi_folder(path); });
 }

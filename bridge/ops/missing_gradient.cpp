@@ -1,6 +1,7 @@
 #include "bridge/ops/missing_gradient.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/variable.h>
 #include <torch/library.h>
@@ -38,7 +39,7 @@ class MissingNode final : public NodeBase<> {
 };
 
 void raise(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
-  refuse(stack->back().toStringRef());
+  TORCH_CHECK_NOT_IMPLEMENTED(false, stack->back().toStringRef());
 }
 
 void trace(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
@@ -50,6 +51,19 @@ void trace(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
   stack->emplace_back(std::move(result));
 }
 
+/// Without history, a derivative of the missing gradient would pass for zero.
+void differentiate_again(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                         torch::jit::Stack* stack) {
+  const at::Tensor grad = torch::jit::peek(*stack, 0, 4).toTensor();
+  const std::string message = stack->back().toStringRef();
+  {
+    const at::AutoDispatchBelowAutograd guard;
+    op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+  }
+  if (at::GradMode::is_enabled() && grad.requires_grad())
+    attach_missing_gradient(stack->back().toTensor(), grad, message);
+}
+
 TORCH_LIBRARY_FRAGMENT(opbridge, library) {
   using Function = torch::CppFunction;
   library.def("_missing_gradient(Tensor grad, SymInt[] size, ScalarType dtype, str why) -> Tensor",
@@ -57,6 +71,8 @@ TORCH_LIBRARY_FRAGMENT(opbridge, library) {
   library.impl("_missing_gradient", c10::DispatchKey::CompositeExplicitAutograd,
                Function::makeFromBoxedFunction<raise>());
   library.impl("_missing_gradient", c10::kMeta, Function::makeFromBoxedFunction<trace>());
+  library.impl("_missing_gradient", c10::DispatchKey::Autograd,
+               Function::makeFromBoxedFunction<differentiate_again>());
 }
 
 }  // namespace

@@ -4,18 +4,27 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <set>
 #include <string>
 
+#include "kernels/base/brief_lock.h"
 #include "kernels/loader/module.h"
 #include "kernels/loader/variants.h"
 #include "kernels/signature/wiring.h"
 
 namespace opbridge {
 
+class Formula;
 struct Operator;
+
+/// Takes the op's inputs and then its outputs, which it fills.
+using PythonKernel = std::function<void(const torch::jit::Stack&)>;
+
+/// What computes a call.
+enum class Server : std::uint8_t { kModule, kPython, kFormula };
 
 /// One op as one load defined it. It never changes and is never freed, so calls in flight and
 /// autograd nodes may point at it across a reload.
@@ -24,12 +33,21 @@ struct Definition {
       : name(std::move(qualified_name)),
         module(std::move(source)),
         signature(std::move(parsed)),
-        variants(*module, signature) {}
+        variants(module.get(), signature) {}
+
+  /// If it is the formula, the op may have none.
+  [[nodiscard]] Server server_of(const VariantKey& key) const {
+    if (python_kernels[key.cuda]) return Server::kPython;
+    return variants.find(key) != nullptr ? Server::kModule : Server::kFormula;
+  }
 
   std::string name;
+  /// Null for an op that Python defined.
   std::shared_ptr<const Module> module;
   Signature signature;
   Variants variants;
+  /// For the CPU and for CUDA. They come before the module's.
+  std::array<PythonKernel, 2> python_kernels;
 
   /// The signatures of this op and of its chain of backwards: all that tracing can see.
   std::string contract;
@@ -52,6 +70,22 @@ struct Operator {
   std::optional<c10::OperatorHandle> with_saved;
   /// The names of these two, and of any other dispatcher ops that were declared for it.
   std::set<std::string> declared;
+
+  /// Null if it has none. It stays when the op's module is reloaded.
+  [[nodiscard]] std::shared_ptr<const Formula> formula() const {
+    const auto lock = lock_briefly(this);
+    return formula_;
+  }
+  [[nodiscard]] bool has_formula() const { return has_formula_.load(std::memory_order_acquire); }
+  void set_formula(std::shared_ptr<const Formula> formula) {
+    const auto lock = lock_briefly(this);
+    formula_.swap(formula);
+    has_formula_ = true;
+  }
+
+ private:
+  std::shared_ptr<const Formula> formula_;
+  std::atomic<bool> has_formula_ = false;
 };
 
 /// One call, as one of the dispatcher's kernels sees it.
@@ -114,7 +148,7 @@ void for_each_tensor(std::span<const c10::IValue> inputs, const Visit& visit) {
 template <class Change>
 c10::IValue map_tensors(const c10::IValue& value, const Change& change) {
   if (const at::Tensor* tensor = tensor_in(value)) return change(*tensor);
-  if (!value.isList()) return value;
+  if (!value.isTensorList()) return value;
   c10::List<at::Tensor> changed;
   for (const c10::IValue& item : value.toListRef()) changed.push_back(change(item.toTensor()));
   return changed;
@@ -123,6 +157,23 @@ c10::IValue map_tensors(const c10::IValue& value, const Change& change) {
 /// Casts the inputs as autocast says, if it is on. The kernels that come before `run_autocast` call
 /// it before they check dtypes. A second call changes nothing.
 void autocast_inputs(const Invocation& call);
+
+/// Puts a draw in the place of each `rng` that is None.
+void draw_random_inputs(const Invocation& call);
+
+/// `input` has `...`, which becomes `leading`.
+[[nodiscard]] inline at::Tensor broadcast_to(std::span<const c10::SymInt> leading,
+                                             const Parameter& input, const at::Tensor& tensor) {
+  c10::SymDimVector shape(leading.begin(), leading.end());
+  shape.append(tensor.sym_sizes().end() - input.extents.size(), tensor.sym_sizes().end());
+  return tensor.expand_symint(shape);
+}
+
+/// The sizes may be symbolic.
+[[nodiscard]] Server server_of(const Invocation& call);
+
+/// Runs the call, and records it for `<op>_backward`. `formula` gives what that lacks, or is null.
+void record_declared(const Invocation& call, const std::shared_ptr<const Formula>& formula);
 
 // The dispatcher's kernels, from the outermost in. docs/architecture.md names their files.
 void run_random_autocast(const Invocation& call);

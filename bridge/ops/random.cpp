@@ -33,19 +33,23 @@ void run_random_autocast(const Invocation& call) {
   call.handle.callBoxed(call.stack);
 }
 
-void run_random(const Invocation& call) {
+void draw_random_inputs(const Invocation& call) {
   // A kernel may add a count of elements to a value without overflow. hooks/checkpointing.py knows
   // the draw by this number.
   constexpr std::int64_t kEnd = std::int64_t{1} << 62;
   const auto inputs = std::span(call.signature().parameters).first(call.signature().input_count);
-  make_room_for_draws(call);
-  autocast_inputs(call);
   const BoundCall<SymbolicSizes> bound(call);
   const auto options = at::TensorOptions(c10::kLong).device(bound.device());
   for (std::size_t index = 0; index < inputs.size(); ++index) {
-    if (!inputs[index].random) continue;
+    if (!inputs[index].random || !call.inputs()[index].isNone()) continue;
     call.inputs()[index] = at::randint_symint(0, kEnd, bound.shape_of(inputs[index]), options);
   }
+}
+
+void run_random(const Invocation& call) {
+  make_room_for_draws(call);
+  autocast_inputs(call);
+  draw_random_inputs(call);
   call.definition.op->handle->callBoxed(call.stack);
 }
 

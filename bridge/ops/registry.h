@@ -6,11 +6,10 @@
 #include <optional>
 #include <string>
 
-#include "kernels/loader/module.h"
+#include "bridge/ops/operator.h"
+#include "bridge/visibility.h"
 
 namespace opbridge {
-
-struct Definition;
 
 /// Signatures by op name.
 using OpTexts = std::map<std::string, std::string>;
@@ -19,6 +18,16 @@ using OpTexts = std::map<std::string, std::string>;
 /// manifest. Returns what was registered.
 OpTexts register_module(const std::shared_ptr<const Module>& module, const std::string& space,
                         const std::optional<OpTexts>& ops);
+
+/// Registers an op that has no module, unless it exists with this signature already. A kernel, if
+/// there is one, replaces what the op had for that device. Returns the signature's text.
+OPBRIDGE_CORE_API std::string define_op(const std::string& space, const std::string& default_name,
+                                        const std::string& text, const PythonKernel& kernel,
+                                        bool cuda);
+
+/// `is_news` tells torch.compile to forget what it has traced.
+OPBRIDGE_CORE_API void set_formula(const std::string& op, std::shared_ptr<const Formula> formula,
+                                   bool is_news);
 
 /// What stands behind an op such as `norms::rms_norm`, or behind one of its private twins. Null
 /// unless opbridge registered it.

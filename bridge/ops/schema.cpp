@@ -19,12 +19,22 @@ c10::TypePtr type_of(const Parameter& parameter, bool symbolic) {
   if (parameter.kind == kFloat) type = c10::FloatType::get();
   if (parameter.kind == kBool) type = c10::BoolType::get();
   if (parameter.kind == kChoice) type = c10::StringType::get();
+  if (!parameter.items.empty()) type = c10::ListType::create(type);
   return parameter.optional ? c10::OptionalType::create(type) : type;
+}
+
+c10::IValue boxed(const Literal& literal) {
+  return std::visit([](auto x) { return c10::IValue(x); }, literal);
 }
 
 c10::IValue default_of(const Parameter& parameter) {
   if (!parameter.default_value) return {};
-  const auto value = std::visit([](auto x) { return c10::IValue(x); }, *parameter.default_value);
+  if (!parameter.items.empty()) {
+    c10::impl::GenericList list(type_of(parameter, false)->containedType(0));
+    for (const Parameter::Item& item : parameter.items) list.push_back(boxed(item.default_value));
+    return list;
+  }
+  const c10::IValue value = boxed(*parameter.default_value);
   return parameter.choices.empty() ? value : parameter.choices[value.toInt()];
 }
 
@@ -43,7 +53,7 @@ c10::Argument argument_for(const Parameter& parameter, bool has_default) {
   return {parameter.name,
           type_of(parameter, false),
           type_of(parameter, true),
-          std::nullopt,
+          parameter.items.empty() ? std::nullopt : std::optional<int>(parameter.items.size()),
           has_default ? std::optional(default_of(parameter)) : std::nullopt,
           /*kwarg_only=*/false,
           alias};

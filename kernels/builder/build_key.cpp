@@ -120,6 +120,11 @@ std::string key_of(const BuildRequest& request) {
     kinds.insert(".cpp");
     key.add_command(compile_command(request, "generated.cpp"));
     key.add(request.generated->identity);
+    if (!request.generated->cuda_files.empty()) {
+      kinds.insert(".cu");
+      key.add_command(compile_command(request, "generated.cu"));
+      key.add_programs("gcc");
+    }
   } else if (!request.flags.empty() || !request.cuda_flags.empty() || !request.link_flags.empty()) {
     key.add(fs::current_path());  // A flag may hold a relative path.
   }

@@ -109,11 +109,8 @@ class Build {
         sources_(request.sources) {
     scratch_.write("start", "");
     if (!request.generated) return;
-    for (const std::string& text : request.generated->files) {
-      const std::string name = concat(digest_of(text), ".cpp");
-      scratch_.write(name, text);
-      sources_.push_back(scratch_ / name);
-    }
+    for (const std::string& text : request.generated->files) add_source(text, ".cpp");
+    for (const std::string& text : request.generated->cuda_files) add_source(text, ".cu");
   }
 
   Source run() {
@@ -133,6 +130,12 @@ class Build {
   }
 
  private:
+  void add_source(const std::string& text, const char* extension) {
+    const std::string name = concat(digest_of(text), extension);
+    scratch_.write(name, text);
+    sources_.push_back(scratch_ / name);
+  }
+
   void compile(const fs::path& source, const std::string& object) const {
     Command command = compile_command(request_, source);
     std::erase(command, "-MMD");  // It would leave the system's headers out of the list.

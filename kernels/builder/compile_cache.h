@@ -21,6 +21,8 @@ struct BuildRequest {
     std::vector<std::string> files;
     /// Stands for them in the key, so that it does not matter how the code is divided.
     std::string identity;
+    /// The text of CUDA files.
+    std::vector<std::string> cuda_files;
   };
 
   /// Files that end in .c, .cc, .cpp, .cxx or .cu.
@@ -31,7 +33,7 @@ struct BuildRequest {
   std::vector<std::string> flags;
   std::vector<std::string> cuda_flags;
   std::vector<std::string> link_flags;
-  /// In place of `sources`. No flag may then hold a relative path.
+  /// In place of `sources`. If a flag holds a relative path, the identity must name the folder.
   std::optional<Generated> generated;
 };
 

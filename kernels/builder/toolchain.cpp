@@ -88,7 +88,8 @@ Command compile_command(const BuildRequest& request, const fs::path& source) {
 
 Command link_command(const BuildRequest& request, const std::vector<std::string>& objects,
                      const std::string& output) {
-  const bool cuda = std::any_of(request.sources.begin(), request.sources.end(), is_cuda);
+  const bool cuda = std::any_of(request.sources.begin(), request.sources.end(), is_cuda) ||
+                    (request.generated && !request.generated->cuda_files.empty());
   Command command = cuda ? cuda_compiler() : compiler("CXX", "c++");
   append(command, {"-shared", "-Xlinker", "-Bsymbolic", "-o", output});
   append(command, objects);

@@ -61,6 +61,8 @@ void KernelCall::report(std::string_view message) noexcept {
 
 void* KernelCall::workspace(std::size_t bytes, DLDevice device) noexcept {
   try {
+    if (workspace_allocator_ != nullptr)
+      return workspace_allocator_->allocate_workspace(bytes, device);
     return workspaces_.take(host_, bytes, device);
   } catch (const std::exception& error) {
     report(concat("cannot allocate a workspace of ", bytes, " bytes: ", error.what()));

@@ -31,6 +31,16 @@ class OutputAllocator {
   ~OutputAllocator() = default;
 };
 
+/// Stands in for the workspaces of a call that is being tested.
+class WorkspaceAllocator {
+ public:
+  /// May be called from any thread. The memory outlives the call.
+  virtual void* allocate_workspace(std::size_t bytes, DLDevice device) = 0;
+
+ protected:
+  ~WorkspaceAllocator() = default;
+};
+
 /// Selects a device for its lifetime, and runs any number of kernels there, one after another.
 class KernelCall : private OpbridgeContext {
  public:
@@ -57,6 +67,7 @@ class KernelCall : private OpbridgeContext {
 
   /// Without one, a kernel that sizes an output fails.
   void set_output_allocator(OutputAllocator* allocator) { output_allocator_ = allocator; }
+  void set_workspace_allocator(WorkspaceAllocator* allocator) { workspace_allocator_ = allocator; }
 
   /// The innermost call that this thread is working for, or null. It is how services reach the call
   /// when the kernel's ABI has no context.
@@ -71,7 +82,9 @@ class KernelCall : private OpbridgeContext {
   [[nodiscard]] void* workspace(std::size_t bytes, DLDevice device) noexcept;
 
   /// Ends a workspace before the kernel does. False if `data` is not one.
-  bool free_workspace(void* data) noexcept { return workspaces_.give_back(data); }
+  bool free_workspace(void* data) noexcept {
+    return workspace_allocator_ != nullptr || workspaces_.give_back(data);
+  }
 
   /// As the context's `parallel_for`.
   int run_ranges(std::int64_t count, std::int64_t grain, OpbridgeRangeBody body,
@@ -93,6 +106,7 @@ class KernelCall : private OpbridgeContext {
   DLDevice previous_device_;
   KernelCall* outer_ = nullptr;
   OutputAllocator* output_allocator_ = nullptr;
+  WorkspaceAllocator* workspace_allocator_ = nullptr;
   int status_ = 0;
   std::mutex mutex_;
   Workspaces own_workspaces_;

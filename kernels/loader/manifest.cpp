@@ -121,11 +121,6 @@ void check_version(const Json& root) {
          OPBRIDGE_ABI_MAJOR, ".", OPBRIDGE_ABI_MINOR, ". Upgrade opbridge, or rebuild the module.");
 }
 
-std::string without_spaces(std::string text) {
-  std::erase(text, ' ');
-  return text;
-}
-
 Manifest read_ops(const Json& ops) {
   Manifest manifest;
   std::map<std::string, std::string> texts;
@@ -145,7 +140,7 @@ Manifest read_ops(const Json& ops) {
       }
     }
     const auto [first, is_new] = texts.try_emplace(signature.name, signature.text);
-    if (without_spaces(first->second) != without_spaces(signature.text)) {
+    if (!is_same_text(first->second, signature.text)) {
       refuse(signature.name, ": it is exported with two signatures. Use one for all variants.\n  ",
              first->second, "\n  ", signature.text);
     }

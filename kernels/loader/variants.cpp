@@ -26,31 +26,29 @@ std::optional<Variant> Variants::search(const VariantKey& key) const {
     ranks.push_back(rank);
   }
   for (const std::size_t rank : ranks) {
-    if (const auto kernel = module_.find(mangle(signature_, key.cuda, key.dtypes, rank))) {
+    if (const auto kernel = module_->find(mangle(signature_, key.cuda, key.dtypes, rank))) {
       return Variant{*kernel, rank};
     }
   }
-  if (const auto kernel = module_.find(bare_name(signature_, key.cuda))) {
+  if (const auto kernel = module_->find(bare_name(signature_, key.cuda))) {
     return Variant{*kernel, 1, true};
   }
   return std::nullopt;
 }
 
 const Variant* Variants::search_and_remember(const VariantKey& key) const {
-  const std::optional<Variant> variant = search(key);
-  if (!variant) return nullptr;
   // Two threads may both add the same key, which does no harm.
-  auto* entry = new Entry{key, *variant, entries_.load()};
+  auto* entry = new Entry{key, search(key), entries_.load()};
   while (!entries_.compare_exchange_weak(entry->next, entry)) {
   }
-  return &entry->variant;
+  return entry->found();
 }
 
 std::vector<Variants::Listed> Variants::list() const {
   std::vector<Listed> all;
   for (const bool cuda : {false, true}) {
     if (!serves(cuda)) continue;
-    for (const std::string& symbol : module_.kernel_names(bare_name(signature_, cuda))) {
+    for (const std::string& symbol : module_->kernel_names(bare_name(signature_, cuda))) {
       if (auto tensors = demangle(signature_, cuda, symbol))
         all.push_back({cuda, *std::move(tensors)});
     }
@@ -59,6 +57,10 @@ std::vector<Variants::Listed> Variants::list() const {
 }
 
 std::string Variants::explain_miss(const VariantKey& key) const {
+  if (module_ == nullptr) {
+    return concat("no ", device_name(key.cuda), " kernel. Move the inputs, add a kernel for that ",
+                  "device, or give the op a formula.");
+  }
   const std::string symbol = mangle(signature_, key.cuda, key.dtypes, key.leading_rank);
   std::string text =
       concat("no ", device_name(key.cuda), " kernel for ",

@@ -31,17 +31,17 @@ struct Variant {
 /// Safe from any thread.
 class Variants {
  public:
-  /// Keeps both references.
-  Variants(const Module& module, const Signature& signature)
+  /// Keeps both. An op that Python defines has no module, and so no variants.
+  Variants(const Module* module, const Signature& signature)
       : module_(module), signature_(signature) {}
   Variants(const Variants&) = delete;
   Variants& operator=(const Variants&) = delete;
   ~Variants();
 
-  /// Null if the module has no such kernel. A repeated hit builds no string and takes no lock.
+  /// Null if the module has no such kernel. A repeated question builds no string and takes no lock.
   [[nodiscard]] const Variant* find(const VariantKey& key) const {
     for (const Entry* at = entries_.load(std::memory_order_acquire); at != nullptr; at = at->next) {
-      if (at->key == key) return &at->variant;
+      if (at->key == key) return at->found();
     }
     return search_and_remember(key);
   }
@@ -60,17 +60,19 @@ class Variants {
  private:
   struct Entry {
     VariantKey key;
-    Variant variant;
+    std::optional<Variant> variant;
     const Entry* next;
+
+    [[nodiscard]] const Variant* found() const { return variant ? &*variant : nullptr; }
   };
 
   [[nodiscard]] bool serves(bool cuda) const {
-    return !signature_.devices || (*signature_.devices)[cuda ? 1 : 0];
+    return module_ != nullptr && (!signature_.devices || (*signature_.devices)[cuda ? 1 : 0]);
   }
   [[nodiscard]] std::optional<Variant> search(const VariantKey& key) const;
   [[nodiscard]] const Variant* search_and_remember(const VariantKey& key) const;
 
-  const Module& module_;
+  const Module* module_;
   const Signature& signature_;
   mutable std::atomic<const Entry*> entries_ = nullptr;
 };

@@ -32,6 +32,7 @@ struct ConcreteSizes {
   /// Division rounds down, as in Python. Empty on overflow and on division by zero.
   static std::optional<Int> apply(Extent::Op op, Int a, Int b) {
     using enum Extent::Op;
+    if (op == kMin || op == kMax) return op == kMin ? std::min(a, b) : std::max(a, b);
     Int result = 0;
     if (op == kDivide || op == kModulo) {
       if (b == 0 || (a == INT64_MIN && b == -1)) return std::nullopt;
@@ -51,6 +52,7 @@ struct Operand {
   /// True for a tensor that was given.
   bool present = false;
   DType dtype = DType::kFloat32;
+  /// Of a tensor. For `int[n]`, its items.
   std::span<const Int> shape;
   Int integer = 0;
 };
@@ -68,6 +70,9 @@ class Binding {
       const Parameter& parameter = signature.parameters[index];
       if (parameter.is_extent()) {
         set(parameter.variable, inputs[index].integer, index);
+      } else if (parameter.kind == Parameter::Kind::kInt) {
+        for (std::size_t at = 0; at < parameter.items.size(); ++at)
+          set(parameter.items[at].variable, inputs[index].shape[at], index);
       } else if (inputs[index].present) {
         bind_dtype(index);
         if (!parameter.any_shape) bind_rank(index);

@@ -39,9 +39,8 @@ class Parser {
     }
     if (signature_.symbol.empty()) signature_.symbol = signature_.name;
     if (has_call_arguments_) return;
-    for (std::size_t index = 0; index < signature_.parameters.size(); ++index) {
-      signature_.call.push_back({CallArgument::Source::kParameter, index, {}});
-    }
+    for (std::size_t index = 0; index < signature_.parameters.size(); ++index)
+      pass_parameter(index);
   }
 
  private:
@@ -61,20 +60,30 @@ class Parser {
   void call_clause() {
     signature_.symbol = in_.name("the kernel's name");
     has_call_arguments_ = in_.accept("(");
-    if (has_call_arguments_) in_.list(")", [&] { signature_.call.push_back(call_argument()); });
+    if (has_call_arguments_) in_.list(")", [&] { call_argument(); });
   }
 
-  CallArgument call_argument() {
-    using enum CallArgument::Source;
+  void pass(const CallArgument& argument) {
     in_.limit(signature_.call.size(), kMaxParameters, "arguments in the call clause");
-    if (const std::optional<Literal> literal = in_.literal()) return {kLiteral, 0, *literal};
+    signature_.call.push_back(argument);
+  }
+
+  void pass_parameter(std::size_t index) {
+    const std::size_t count = std::max<std::size_t>(signature_.parameters[index].items.size(), 1);
+    for (std::size_t item = 0; item < count; ++item)
+      pass({CallArgument::Source::kParameter, index, {}, item});
+  }
+
+  void call_argument() {
+    using enum CallArgument::Source;
+    if (const std::optional<Literal> literal = in_.literal()) return pass({kLiteral, 0, *literal});
     const std::size_t position = in_.position();
-    const std::string_view name =
-        in_.name("a parameter, an output, an extent variable or a literal");
-    if (const auto index = signature_.find(name)) return {kParameter, *index, {}};
+    const std::string name =
+        parse_variable_name(in_, "a parameter, an output, an extent variable or a literal");
+    if (const auto index = signature_.find(name)) return pass_parameter(*index);
     const std::optional<std::size_t> variable = signature_.find_variable(name);
     if (!variable) in_.fail(position, "'", name, "' is not in the signature");
-    return {kVariable, *variable, {}};
+    pass({kVariable, *variable, {}});
   }
 
   void decorator() {
@@ -162,6 +171,12 @@ std::optional<std::size_t> Signature::find_variable(std::string_view variable_na
   const auto found = std::find(variables.begin(), variables.end(), variable_name);
   if (found == variables.end()) return std::nullopt;
   return static_cast<std::size_t>(found - variables.begin());
+}
+
+bool is_same_text(std::string a, std::string b) {
+  std::erase(a, ' ');
+  std::erase(b, ' ');
+  return a == b;
 }
 
 Signature parse_signature(std::string_view default_name, std::string_view text) {

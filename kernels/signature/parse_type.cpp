@@ -7,6 +7,15 @@
 namespace opbridge {
 namespace {
 
+std::int64_t whole_number(Scanner& in, std::int64_t least, std::int64_t most) {
+  const std::size_t position = in.position();
+  const std::optional<Literal> literal = in.literal();
+  const auto* number = literal ? std::get_if<std::int64_t>(&*literal) : nullptr;
+  if (number == nullptr || *number < least || *number > most)
+    in.fail(position, "expected a whole number from ", least, " to ", most);
+  return *number;
+}
+
 class TypeParser {
  public:
   TypeParser(Scanner& in, Signature& signature, Parameter& parameter, bool is_output)
@@ -43,8 +52,10 @@ class TypeParser {
     const std::string_view type = ahead.peek_name();
     if (type != "int" && type != "float" && type != "bool") return false;
     ahead.accept_name(type);
-    if (!ahead.accept("[") && !ahead.accept_name("like")) return true;
+    const bool has_shape = ahead.accept("[");
+    if (!has_shape && !ahead.accept_name("like")) return true;
     if (type == "bool") return false;
+    if (has_shape && !is_output_ && ahead.literal() && ahead.accept("]")) return true;
     in_.fail(in_.position(), "a tensor needs a sized dtype, such as ", type, "32");
   }
 
@@ -52,20 +63,48 @@ class TypeParser {
     using enum Parameter::Kind;
     const std::string_view type = in_.name("a type");
     parameter_.kind = type == "int" ? kInt : type == "float" ? kFloat : kBool;
+    if (in_.accept("[")) return numbers(type);
     parameter_.optional = in_.accept("?");
     if (parameter_.is_extent()) {
       parameter_.variable = intern(signature_.variables, parameter_.name, kMaxExtentVariables);
     }
     if (!in_.accept("=") || (parameter_.optional && in_.accept_name("None"))) return;
+    parameter_.default_value = default_number(type);
+  }
+
+  Literal default_number(std::string_view type) {
     const std::size_t position = in_.position();
     std::optional<Literal> value = in_.literal();
-    if (value && parameter_.kind == kFloat && std::holds_alternative<std::int64_t>(*value)) {
+    if (value && parameter_.kind == Parameter::Kind::kFloat &&
+        std::holds_alternative<std::int64_t>(*value)) {
       value = static_cast<double>(std::get<std::int64_t>(*value));
     }
     if (!value || kind_of(*value) != parameter_.kind) {
       in_.fail(position, "expected a default of type ", type);
     }
-    parameter_.default_value = value;
+    return *value;
+  }
+
+  /// After `int[` or `float[`. One number as the default stands for all the items.
+  void numbers(std::string_view type) {
+    std::vector<Parameter::Item>& items = parameter_.items;
+    items.resize(whole_number(in_, 1, kMaxListLength));
+    in_.expect("]");
+    for (std::size_t at = 0; parameter_.kind == Parameter::Kind::kInt && at < items.size(); ++at) {
+      items[at].variable =
+          intern(signature_.variables, concat(parameter_.name, "[", at, "]"), kMaxExtentVariables);
+    }
+    if (!in_.accept("=")) return;
+    const std::size_t position = in_.position();
+    std::vector<Literal> values;
+    if (const bool is_round = in_.accept("("); is_round || in_.accept("[")) {
+      in_.list(is_round ? ")" : "]", [&] { values.push_back(default_number(type)); });
+    } else {
+      values.assign(items.size(), default_number(type));
+    }
+    if (values.size() != items.size()) in_.fail(position, "expected ", items.size(), " numbers");
+    for (std::size_t at = 0; at < items.size(); ++at) items[at].default_value = values[at];
+    parameter_.default_value = values[0];
   }
 
   void enumeration() {
@@ -245,9 +284,18 @@ class TypeParser {
         in_.fail(position, "expected a whole number, 0 or more");
       return add(extent, {Extent::Op::kNumber, *number});
     }
-    const std::string_view name = in_.name("an extent: a number, a variable or '...'");
+    const std::string name = parse_variable_name(in_, "an extent: a number, a variable or '...'");
+    if ((name == "min" || name == "max") && in_.accept("("))
+      return extremum(extent, name == "min" ? Extent::Op::kMin : Extent::Op::kMax);
     const std::size_t variable = intern(signature_.variables, name, kMaxExtentVariables);
     return add(extent, {Extent::Op::kVariable, static_cast<std::int64_t>(variable)});
+  }
+
+  std::size_t extremum(Extent& extent, Extent::Op op) {
+    std::size_t left = sum(extent);
+    in_.expect(",");
+    in_.list(")", [&] { left = add(extent, {op, 0, left, sum(extent)}); });
+    return left;
   }
 
   Scanner& in_;
@@ -258,6 +306,14 @@ class TypeParser {
 };
 
 }  // namespace
+
+std::string parse_variable_name(Scanner& in, const char* expected) {
+  const std::string_view name = in.name(expected);
+  if (!in.accept("[")) return std::string(name);
+  const std::int64_t item = whole_number(in, 0, kMaxListLength - 1);
+  in.expect("]");
+  return concat(name, "[", item, "]");
+}
 
 void parse_type(Scanner& in, Signature& signature, Parameter& parameter, bool is_output) {
   TypeParser(in, signature, parameter, is_output).parse();

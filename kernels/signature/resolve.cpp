@@ -143,6 +143,9 @@ Known plan_binding(Signature& signature) {
   for (std::size_t index = 0; index < signature.input_count; ++index) {
     const Parameter& input = signature.parameters[index];
     if (input.is_extent()) always.extents.set(input.variable);
+    for (const Parameter::Item& item : input.items) {
+      if (input.kind == Parameter::Kind::kInt) always.extents.set(item.variable);
+    }
     if (input.is_tensor() && !input.optional && !input.random) required.push_back(index);
   }
   if (required.empty()) {
@@ -201,6 +204,20 @@ void check_parameters(const Signature& signature) {
   }
 }
 
+/// Otherwise a tensor's axis would give `stride[2]` its value, as it would any unknown name.
+void check_items(const Signature& signature) {
+  for (const std::string& variable : signature.variables) {
+    const std::size_t bracket = variable.find('[');
+    if (bracket == std::string::npos) continue;
+    const std::optional<std::size_t> list = signature.find(variable.substr(0, bracket));
+    if (list && signature.parameters[*list].kind == Parameter::Kind::kInt &&
+        std::stoul(variable.substr(bracket + 1)) < signature.parameters[*list].items.size())
+      continue;
+    fail(signature, std::min(signature.text.find(variable), signature.text.size()), variable,
+         " is not an item of a parameter such as int[2]");
+  }
+}
+
 void check_call(const Signature& signature, const Known& always) {
   std::vector<bool> passed(signature.parameters.size());
   for (const CallArgument& argument : signature.call) {
@@ -225,6 +242,7 @@ void check_call(const Signature& signature, const Known& always) {
 
 void resolve(Signature& signature) {
   check_parameters(signature);
+  check_items(signature);
   check_call(signature, plan_binding(signature));
 }
 

@@ -26,6 +26,8 @@ inline constexpr std::size_t kMaxDTypeVariables = 8;
 inline constexpr std::size_t kMaxExtentVariables = 64;
 /// Axes written out in one shape.
 inline constexpr std::size_t kMaxAxes = 16;
+/// Items in a list such as `int[2]`.
+inline constexpr std::size_t kMaxListLength = 16;
 /// Numbers, variables and parentheses in one extent.
 inline constexpr std::size_t kMaxExtentTerms = 64;
 /// In bytes, for `@align`.
@@ -35,7 +37,17 @@ using Literal = std::variant<std::int64_t, double, bool>;
 
 /// An integer expression. The last term is the root, and operands come before their users.
 struct Extent {
-  enum class Op : std::uint8_t { kNumber, kVariable, kAdd, kSubtract, kMultiply, kDivide, kModulo };
+  enum class Op : std::uint8_t {
+    kNumber,
+    kVariable,
+    kAdd,
+    kSubtract,
+    kMultiply,
+    kDivide,
+    kModulo,
+    kMin,
+    kMax,
+  };
   struct Term {
     Op op = Op::kNumber;
     /// The number, or an index into Signature::variables.
@@ -62,9 +74,17 @@ struct Parameter {
   /// Of the name in Signature::text, in bytes.
   std::size_t position = 0;
   Kind kind = Kind::kTensor;
-  /// For an enumeration, an index into `choices`.
+  /// For an enumeration, an index into `choices`. For a list of numbers, the first item's.
   std::optional<Literal> default_value;
   std::vector<std::string> choices;
+
+  /// For `int[n]` and `float[n]`, one for each item.
+  struct Item {
+    Literal default_value;
+    /// Of an int: `name[i]`, among Signature::variables.
+    std::size_t variable = 0;
+  };
+  std::vector<Item> items;
 
   /// A tensor has a fixed dtype, or else `variable` indexes Signature::dtype_variables.
   /// For an int that is not optional, `variable` indexes Signature::variables.
@@ -94,7 +114,10 @@ struct Parameter {
   std::size_t present_with = 0;
 
   [[nodiscard]] bool is_tensor() const { return kind == Kind::kTensor; }
-  [[nodiscard]] bool is_extent() const { return kind == Kind::kInt && !optional; }
+  [[nodiscard]] bool is_extent() const { return kind == Kind::kInt && !optional && items.empty(); }
+  [[nodiscard]] bool may_have_derivative() const {
+    return !nograd && (!dtype || is_inexact(*dtype));
+  }
   [[nodiscard]] bool is_dynamic() const {
     return std::any_of(extents.begin(), extents.end(), [](const Extent& e) { return e.dynamic; });
   }
@@ -116,6 +139,8 @@ struct CallArgument {
   Source source = Source::kParameter;
   std::size_t index = 0;
   Literal literal;
+  /// Of a list of numbers, whose items are an argument each.
+  std::size_t item = 0;
 };
 
 /// One axis of one input. It gives `unknown` its value if that has none yet, and is then checked.
@@ -175,6 +200,9 @@ struct Signature {
 /// Parses `[name] (parameters) -> (outputs) [= call] [@decorators]`. A name in the text wins over
 /// `default_name`. Throws Error, showing the line with a caret, if no op could have this signature.
 [[nodiscard]] Signature parse_signature(std::string_view default_name, std::string_view text);
+
+/// Whether two signatures' texts differ only in their spaces.
+[[nodiscard]] bool is_same_text(std::string a, std::string b);
 
 /// Whether `text` is ASCII letters, digits and underscores, and does not start with a digit.
 [[nodiscard]] bool is_identifier(std::string_view text);

@@ -53,7 +53,8 @@ Wiring::Source source_of(const Signature& forward, const Signature& backward,
   if (origin.list || input.list)
     fail_at(backward, input, "is a list, which a backward cannot take");
   if (input.random) fail_at(backward, input, "would be drawn again. Write it as int64[n]");
-  if (origin.kind != input.kind || origin.choices != input.choices) {
+  if (origin.kind != input.kind || origin.choices != input.choices ||
+      origin.items.size() != input.items.size()) {
     fail_at(backward, input, "has another type in ", forward.name);
   }
   if (origin.optional && !input.optional) {

@@ -19,15 +19,15 @@ def compile(
     *,
     cuda_graph: bool = False,
 ) -> GraphModule:
-    """Trace a module or function, and compile its forward pass into one native call.
+    """Trace a module or function, and compile it into one native call.
 
     ``example_inputs`` are its arguments, by position or by name. Their shapes are fixed, except as
     ``dynamic_shapes`` says in the form that ``torch.export.export`` takes. An ``ExportedProgram``
     brings both of those with it.
 
-    The result shares the model's weights and sees each change to them. With ``freeze`` it takes a
-    copy instead, which allows more optimisation. For training, use
-    ``torch.compile(model, backend="opbridge")``.
+    The result shares the model's weights and sees each change to them. It has derivatives of any
+    order, each compiled when it is first needed. With ``freeze`` it takes a copy of the weights
+    instead, which allows more optimisation but no derivative.
 
     On a GPU, ``cuda_graph`` captures the launches once for each shape, and then replays them.
     """

@@ -13,7 +13,7 @@ from torch.overrides import has_torch_function
 from opbridge import _native
 from opbridge._graph_profile import Profile, profile_graph
 from opbridge._library import StrPath
-from opbridge._model_watch import ModelWatch
+from opbridge._model_watch import ModelWatch, follow_formulas
 
 #: Covers the names and attributes of the classes that a pickled graph holds.
 _PICKLE_VERSION = 1
@@ -68,6 +68,9 @@ class GraphModule(nn.Module):
     It takes its inputs by position or by name, and returns one tensor or a tuple of them. Each call
     reads the weights that the module has at that moment.
     """
+
+    #: A ``Gradients``, for a graph that shares the weights of the model that it was compiled from.
+    _gradients: Any = None
 
     def __init__(self, graph: _native.Graph, weights: Sequence[Tensor]) -> None:
         super().__init__()
@@ -126,15 +129,24 @@ class GraphModule(nn.Module):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         result = None if is_dynamo_compiling() else self._fast_call(self, args, kwargs)
         if result is None:
-            self._watched.check(self._graph_name)
+            self._check_model()
             if not (is_dynamo_compiling() or self._watched.values):
                 self._watch(self._watched)  # The change was harmless.
         elif result is not NotImplemented:
             return result
-        outputs = self._run([*self._bind(args, kwargs), *self._weights()])
+        arguments = [*self._bind(args, kwargs), *self._weights()]
+        if is_dynamo_compiling() or self._gradients is None:
+            outputs = self._run(arguments)
+        else:
+            outputs = self._gradients.call(self._run, arguments)
         if self._output_count == 1:
             return outputs[0]
         return tuple(outputs[index] for index in range(self._output_count))
+
+    def _check_model(self) -> None:
+        self._watched.check(self._graph_name)
+        if self._watched.formulas is not None:
+            follow_formulas(self)
 
     def _untracked_writes(self) -> Sequence[int]:
         """Those that the model hides from autograd."""
@@ -158,7 +170,7 @@ class GraphModule(nn.Module):
         With ``keep_values``, the result also holds a copy of everything that each node wrote. The
         model's inputs and buffers are left as they were.
         """
-        self._watched.check(self._graph_name)
+        self._check_model()
         arguments = [*self._flat_inputs(args, kwargs), *self._weights()]
         return profile_graph(self._graph, arguments, keep_values)
 
@@ -171,7 +183,7 @@ class GraphModule(nn.Module):
 
         If this fails, a file that was at ``path`` is left whole.
         """
-        self._watched.check(self._graph_name)
+        self._check_model()
         self._graph.save(os.fsencode(path), self._weights())
 
     def extra_repr(self) -> str:

@@ -15,7 +15,7 @@ StrPath = str | os.PathLike[str]
 
 
 class Library:
-    """The ops of one loaded module, as attributes. Only ``load`` and ``load_source`` make one."""
+    """The ops of one loaded module, as attributes. Only the loading functions make one."""
 
     def __init__(self, namespace: str, signatures: Mapping[str, str]) -> None:
         for name, signature in signatures.items():
@@ -50,25 +50,35 @@ def load_source(
     flags: Sequence[str] = (),
     cuda_flags: Sequence[str] = (),
     link_flags: Sequence[str] = (),
+    debug: bool = False,
 ) -> Library:
     """Build C, C++ and CUDA files into one module, or find it in the cache, and ``load`` it.
 
     ``flags`` go to the C++ compiler, ``cuda_flags`` to nvcc and ``link_flags`` to the link, one
     argument to an item. A change to a source, a header, a flag or the compiler builds again.
+    With ``debug``, every index through the kit's views is checked.
     """
-    if any(isinstance(words, str) for words in (flags, cuda_flags, link_flags)):
-        raise TypeError("load_source: give flags as a list of strings, such as ['-O2', '-g'].")
     paths = _encoded([sources] if isinstance(sources, str | bytes | os.PathLike) else sources)
     has_cuda = any(path.endswith(b".cu") for path in paths)
-    cuda_flags = [*architecture_flags(cuda_flags), *cuda_flags] if has_cuda else []
-    signatures = torch.ops.opbridge._load_source(
-        paths,
-        os.fsencode(include_dir()),
-        *map(_encoded, (flags, cuda_flags, link_flags)),
-        namespace,
-        None if ops is None else dict(ops),
-    )
-    return Library(namespace, signatures)
+    settings = build_settings("load_source", flags, cuda_flags, link_flags, has_cuda, debug)
+    given = None if ops is None else dict(ops)
+    return Library(namespace, torch.ops.opbridge._load_source(paths, *settings, namespace, given))
+
+
+def build_settings(
+    caller: str,
+    flags: Sequence[str],
+    cuda_flags: Sequence[str],
+    link_flags: Sequence[str],
+    has_cuda: bool,
+    debug: bool,
+) -> list[object]:
+    """The kit's folder and the three lists of flags, as the plugin takes them."""
+    if any(isinstance(words, str) for words in (flags, cuda_flags, link_flags)):
+        raise TypeError(f"{caller}: give flags as a list of strings, such as ['-O2', '-g'].")
+    checks = ["-DOPBRIDGE_DEBUG"] if debug else []
+    cuda_flags = [*architecture_flags(cuda_flags), *checks, *cuda_flags] if has_cuda else []
+    return [os.fsencode(include_dir()), *map(_encoded, ([*checks, *flags], cuda_flags, link_flags))]
 
 
 def _encoded(words: Iterable[StrPath]) -> list[bytes]:

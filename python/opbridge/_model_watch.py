@@ -24,6 +24,8 @@ class ModelWatch:
     ties: list[list[tuple[dict[str, Any], str]]] = dataclasses.field(default_factory=list)
     #: The tensors that the model read into Python, each with a copy from that time.
     values: list[tuple[Tensor, Tensor]] = dataclasses.field(default_factory=list)
+    #: A ``Redefinitions``, if the graph holds the formula of any op.
+    formulas: Any = None
 
     def tables(self) -> list[Table]:
         """While these hold, ``check`` would pass again, and native code can see that sooner."""
@@ -33,6 +35,7 @@ class ModelWatch:
             *((attributes, -1, [("training", True)]) for attributes in self.training),
             *((attributes, len(attributes), []) for attributes in self.unpatched),
             *((table, -1, [(key, table[key])]) for tie in self.ties for table, key in tie),
+            *(self.formulas.tables() if self.formulas else []),
             *([never] if self.values else []),
         ]
 
@@ -62,6 +65,15 @@ class ModelWatch:
             if not torch.equal(tensor, copy):
                 return "a tensor has other values than Python read from it"
         return None
+
+
+def follow_formulas(net: Any) -> None:
+    if net._watched.formulas is not None:
+        net._watched.formulas.follow(net)
+
+
+# Dynamo then runs it while it traces, as torch.compiler.assume_constant_result would have it do.
+follow_formulas._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def training_error(graph: str) -> RuntimeError:

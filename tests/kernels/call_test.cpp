@@ -64,7 +64,7 @@ TEST_F(Call, CoversEachItemOnceAndLeavesDevicesAloneOnTheCpu) {
 }
 
 TEST_F(Call, AVariantIsRememberedPerDeviceAndAMissListsTheOthers) {
-  const Variants variants(*module, module->manifest()->ops.front());
+  const Variants variants(module.get(), module->manifest()->ops.front());
   const Variant* found = variants.find({.leading_rank = 3, .cuda = true});
 
   ASSERT_NE(found, nullptr);

@@ -52,7 +52,9 @@ class List {
   explicit List(const OpbridgeList& list) : list_(list) {}
 
   [[nodiscard]] int64_t size() const { return list_.count; }
-  View operator[](int64_t index) const { return detail::view_of<View>(*list_.items[index]); }
+  View operator[](int64_t index) const {
+    return detail::view_of<View>(*list_.items[detail::checked(index, size())]);
+  }
 
  private:
   OpbridgeList list_;

@@ -5,8 +5,29 @@
 #include <opbridge/abi.h>
 #include <opbridge/half.h>
 
+#ifdef OPBRIDGE_DEBUG
+#include <opbridge/context.h>
+#endif
+
 namespace opbridge {
 inline namespace OPBRIDGE_TARGET {
+namespace detail {
+
+/// Does nothing unless OPBRIDGE_DEBUG is defined. Device code cannot throw, so it prints and traps.
+OPBRIDGE_HOST_DEVICE inline int64_t checked(int64_t index, [[maybe_unused]] int64_t extent) {
+#ifdef OPBRIDGE_DEBUG
+  if (index >= 0 && index < extent) return index;
+#ifdef __CUDA_ARCH__
+  printf("index %lld is out of range for an extent of %lld\n", 0LL + index, 0LL + extent);
+  __trap();
+#else
+  fail("index %lld is out of range for an extent of %lld", 0LL + index, 0LL + extent);
+#endif
+#endif
+  return index;
+}
+
+}  // namespace detail
 
 /// Kernels spell this through the aliases below.
 template <class T, int Rank, bool IsStrided>
@@ -27,11 +48,13 @@ class Tensor {
   }
 
   [[nodiscard]] OPBRIDGE_HOST_DEVICE T* data() const { return data_; }
-  [[nodiscard]] OPBRIDGE_HOST_DEVICE int64_t size(int axis) const { return sizes_[axis]; }
+  [[nodiscard]] OPBRIDGE_HOST_DEVICE int64_t size(int axis) const {
+    return sizes_[detail::checked(axis, Rank)];
+  }
 
   /// In elements.
   [[nodiscard]] OPBRIDGE_HOST_DEVICE int64_t stride(int axis) const {
-    return !IsStrided && axis == Rank - 1 ? 1 : strides_[axis];
+    return !IsStrided && axis == Rank - 1 ? 1 : strides_[detail::checked(axis, Rank)];
   }
 
   [[nodiscard]] OPBRIDGE_HOST_DEVICE int64_t numel() const {
@@ -40,13 +63,14 @@ class Tensor {
     return count;
   }
 
-  /// The element at one index per axis. Bounds are not checked.
+  /// The element at one index per axis. Bounds are checked only in a debug build.
   template <class... Index>
   OPBRIDGE_HOST_DEVICE T& operator()(Index... index) const {
     static_assert(sizeof...(Index) == Rank, "give one index per axis");
     int64_t offset = 0;
     [[maybe_unused]] int axis = 0;
-    ((offset += static_cast<int64_t>(index) * stride(axis++)), ...);
+    ((offset += detail::checked(static_cast<int64_t>(index), sizes_[axis]) * stride(axis), ++axis),
+     ...);
     return data_[offset];
   }
 
@@ -56,7 +80,8 @@ class Tensor {
     if constexpr (Rank == 1) {
       return (*this)(index);
     } else {
-      return Tensor<T, Rank - 1, IsStrided>(data_ + index * stride(0), sizes_ + 1, strides_ + 1);
+      return Tensor<T, Rank - 1, IsStrided>(data_ + detail::checked(index, sizes_[0]) * stride(0),
+                                            sizes_ + 1, strides_ + 1);
     }
   }
 

@@ -69,6 +69,20 @@ def writes_a_list(node: fx.Node) -> bool:
     return any(each.is_write and each.type.kind() == "ListType" for each in arguments)
 
 
+def draws_at_random(node: fx.Node) -> bool:
+    """Attention and recurrent layers have the tag of a random op even with no dropout."""
+    if (
+        not isinstance(node.target, OpOverload)
+        or torch.Tag.nondeterministic_seeded not in node.target.tags
+    ):
+        return False
+    defaults = {each.name: each.default_value for each in node.target._schema.arguments}
+    given = defaults | named_arguments(node)
+    is_off = given.get("train") is False or given.get("training") is False
+    is_dropout = "dropout" in node.target.name()
+    return not (is_off or given.get("dropout_p", given.get("p" if is_dropout else "dropout")) == 0)
+
+
 def named_arguments(node: fx.Node) -> dict[str, Any]:
     op: Any = node.target
     names = (argument.name for argument in op._schema.arguments)

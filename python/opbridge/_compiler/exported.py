@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,12 +15,17 @@ from torch.utils import _pytree as pytree
 from opbridge._compiler import probes
 from opbridge._compiler.aliasing import refuse_shared_memory, refuse_writes_to_shared_state
 from opbridge._compiler.calls import names_a_place, views_as_copies
+from opbridge._compiler.gradients import Gradients
+from opbridge._compiler.inner_derivatives import paths_requiring_grad
 from opbridge._compiler.lowering import Lowering, Request
+from opbridge._compiler.model_function import ModelFunction, ModelState
 from opbridge._compiler.programs import example_of, shapes_of
-from opbridge._compiler.recording import Arguments, Example, Recorder, Recording
+from opbridge._compiler.recording import Arguments, Example, Recorder, Recording, is_literal
+from opbridge._compiler.redefinition import Redefinitions
 from opbridge._compiler.tracing import Traced
 from opbridge._compiler.watching import share_state, watch_model
 from opbridge._convention import Convention
+from opbridge._formulas.dependencies import Dependencies
 from opbridge._layouts import describe_layout, empty_with_layout_of, has_layout
 
 
@@ -54,9 +60,31 @@ def compile_exported(
         dynamic_shapes = shapes_of(model, arguments)
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # A collection, which knows tensors by their ids.
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *arguments)
-    with _plain_modes():
+    return _compile_module(module, name, arguments, dynamic_shapes, freeze, cuda_graph)
+
+
+def _compile_module(
+    module: nn.Module,
+    name: str,
+    arguments: Arguments,
+    dynamic_shapes: Any,
+    freeze: bool,
+    cuda_graph: bool,
+) -> nn.Module:
+    bound = _signature(module).bind(*arguments[0], **arguments[1])
+    recorder = Recorder(module, name, paths_requiring_grad(arguments))
+    with _plain_modes(), (formulas := Dependencies()).collecting():
         request = Request(name, bound, freeze, cuda_graph)
-        return _compile(Recorder(module, name), request, Example(arguments, dynamic_shapes))
+        net, has_state = _compile(recorder, request, Example(arguments, dynamic_shapes))
+    if formulas.has_ops():
+
+        def again(example: Arguments) -> nn.Module:
+            return _compile_module(module, name, example, dynamic_shapes, freeze, cuda_graph)
+
+        ways = (None, None) if freeze and has_state else (ModelState(recorder), again)
+        net._watched.formulas = Redefinitions(name, formulas, arguments, *ways)
+        net._watch(net._watched)
+    return net
 
 
 def _signature(module: nn.Module) -> inspect.Signature:
@@ -109,7 +137,8 @@ def _plain_modes() -> Iterator[None]:
         torch.set_autocast_cache_enabled(had_cache)
 
 
-def _compile(recorder: Recorder, request: Request, example: Example) -> nn.Module:
+def _compile(recorder: Recorder, request: Request, example: Example) -> tuple[Any, bool]:
+    """Also tells whether the model reads any tensor besides its arguments."""
     recording, layouts = _record(recorder, example)
     probes.refuse_python_state(recorder, recording)
     written = recording.aliasing.written() & recording.state.keys()
@@ -129,7 +158,26 @@ def _compile(recorder: Recorder, request: Request, example: Example) -> nn.Modul
     net._watch(watch_model(recorder, recording, captured, convention.trains))
     if not request.freeze:
         share_state(net, recorder.model)
-    return net
+        net._gradients = _gradients(recorder, recording, main, convention, example)
+    return net, not all(map(is_literal, recording.state))
+
+
+def _gradients(
+    recorder: Recorder,
+    recording: Recording,
+    main: Lowering,
+    convention: Convention,
+    example: Example,
+) -> Gradients:
+    varying = [node.name in main.argument_names for node in recording.inputs]
+    held = {id(main.weights[name]) for name in convention.transient} | recording.noticed.aliased
+    weights = list(main.weights.values())
+    function = ModelFunction(
+        recorder, ModelState(recorder), example.arguments, varying, weights, held
+    )
+    count = sum(isinstance(x, Tensor) for x in pytree.tree_leaves(example.arguments))
+    fixed = range(count, count + len(weights)) if example.dynamic_shapes else range(sys.maxsize)
+    return Gradients(recorder.name, function, convention, fixed, main.draws_at_random())
 
 
 def _record(recorder: Recorder, example: Example) -> tuple[Recording, dict[str, Any]]:

@@ -40,6 +40,8 @@ class Noticed:
     aliased: set[int] = dataclasses.field(default_factory=set)
     #: The Python state that it changed, as ``Snapshot.restore`` gives it.
     changes: dict[int, Hashable] = dataclasses.field(default_factory=dict)
+    #: Whether it calls ``torch.autograd.grad``, or a transform that differentiates.
+    differentiates: bool = False
     #: The NumPy arrays that it holds.
     arrays: list[Any] = dataclasses.field(default_factory=list)
 
@@ -50,6 +52,10 @@ class Noticed:
     def original(self, constant: Any) -> Any:
         """Export keeps only the ``.data`` of a captured parameter, which would go stale."""
         return self.captured.get(place_of(constant), constant) if _is_real(constant) else constant
+
+
+class DifferentiatesError(BaseException):
+    """The model must be traced in another way. No handler in its own code may take this."""
 
 
 class Faithful(TorchFunctionMode):
@@ -67,6 +73,10 @@ class Faithful(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():  # Inside torch.cond and its kind.
             return func(*args, **kwargs)
         leaves = pytree.arg_tree_leaves(*args, **kwargs)
+        if not self._noticed.differentiates and (
+            func is torch.autograd.grad or any(map(_is_tracked, leaves))
+        ):
+            raise DifferentiatesError
         if aliased := self._stand_ins.keys() & map(id, leaves):
             # Export would take it for a second tensor, which does not see the first one's writes.
             self._noticed.aliased |= aliased
@@ -129,10 +139,19 @@ class Faithful(TorchFunctionMode):
             )
 
 
+def _is_tracked(value: Any) -> bool:
+    return isinstance(value, Tensor) and torch._C._functorch.is_gradtrackingtensor(value)
+
+
 def _is_real(value: Any) -> bool:
     """Fake tensors pass for parameters in ``isinstance``."""
     is_plain = type(value) is Tensor or issubclass(type(value), nn.Parameter)
-    return is_plain and value.layout == torch.strided
+    return (
+        is_plain
+        and value.layout == torch.strided
+        and torch._C._has_storage(value)
+        and not _is_tracked(value)
+    )
 
 
 def place_of(x: Tensor) -> Hashable:

@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from opbridge._compiled import CompiledModule, compiled_module
 from opbridge._compiler.aliasing import refuse_writes_to_shared_state
+from opbridge._compiler.calls import draws_at_random
 from opbridge._compiler.constants import Constants
 from opbridge._compiler.effects import has_effect
 from opbridge._compiler.faithful import place_of
@@ -150,6 +151,9 @@ class Lowering:
                 f"since {reason}. Leave out cuda_graph."
             )
         return obstacles
+
+    def draws_at_random(self) -> bool:
+        return any(map(draws_at_random, self._graph.nodes))
 
     def _check_stands_in_for(self, main: "Lowering") -> None:
         if list(map(place_of, self.weights.values())) != list(map(place_of, main.weights.values())):

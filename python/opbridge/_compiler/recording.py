@@ -6,7 +6,7 @@ import functools
 import logging
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -19,8 +19,9 @@ from torch.utils import _pytree as pytree
 from torch.utils._pytree import MappingKey
 
 from opbridge._compiler.aliasing import Aliasing
-from opbridge._compiler.faithful import Faithful, Noticed
+from opbridge._compiler.faithful import DifferentiatesError, Faithful, Noticed
 from opbridge._compiler.inlining import inline_blocks
+from opbridge._compiler.inner_derivatives import call_as_one_graph
 from opbridge._compiler.python_state import (
     Snapshot,
     entries,
@@ -101,7 +102,7 @@ class _Run:
     def __init__(self, recorder: "Recorder", prelude: Prelude | None) -> None:
         self._recorder, self._prelude = recorder, prelude
         self._thread, self._is_inside = threading.get_ident(), False
-        self.noticed = Noticed()
+        self.noticed = Noticed(differentiates=recorder.differentiates)
         self._attributes, self._outer = Snapshot(), Snapshot(tensors_only=True)
         self._variables = outer_variables(recorder.model.forward)
         tables = (module._buffers for module in recorder.model.modules())
@@ -132,6 +133,13 @@ class _Run:
         stand_ins: dict[int, Any] = {
             key: table[name] for key, (table, name) in self._buffers.items()
         }
+        call = functools.partial(self._call_model, stand_ins)
+        if self._recorder.differentiates:
+            return call_as_one_graph(call, (args, kwargs), self._recorder.tracked, self.noticed)
+        return call((args, kwargs))
+
+    def _call_model(self, stand_ins: Mapping[int, Any], arguments: Arguments) -> Any:
+        model, (args, kwargs) = self._recorder.model, arguments
         with self._state_restored(), Faithful(self._recorder.name, self.noticed, stand_ins):
             if self._prelude is not None:
                 args, kwargs = self._prelude((args, kwargs))
@@ -184,8 +192,11 @@ def _tensors_by_path(arguments: Any) -> dict[Any, Tensor]:
 class Recorder:
     """Traces one model any number of times, and leaves its attributes as they were."""
 
-    def __init__(self, model: nn.Module, name: str) -> None:
-        self.model, self.name = model, name
+    def __init__(self, model: nn.Module, name: str, tracked: Collection[str]) -> None:
+        """``tracked`` has the paths of the arguments that require grad."""
+        self.model, self.name, self.tracked = model, name, tracked
+        #: Whether the model has been seen to take derivatives itself.
+        self.differentiates = False
         self._is_strict = False
         #: The attributes of each module that is part of the model or that it called, by their id.
         self.modules: dict[int, dict[str, Any]] = {}
@@ -204,7 +215,9 @@ class Recorder:
         try:
             return self.record(example)
         except Exception as error:
-            if not (self._is_strict or str(error).startswith(f"{self.name}: ")):
+            if not (
+                self._is_strict or self.differentiates or str(error).startswith(f"{self.name}: ")
+            ):
                 self._is_strict = True
                 with contextlib.suppress(Exception), quietly():
                     return self._checked_by_a_run(self.record(example))
@@ -238,8 +251,12 @@ class Recorder:
         if self._is_strict:
             return self._record_strictly(example, prelude)
         run = _Run(self, prelude)
-        with run.installed():
-            program = torch.export.export(
-                self.model, *example.arguments, dynamic_shapes=example.dynamic_shapes
-            )
+        try:
+            with run.installed():
+                program = torch.export.export(
+                    self.model, *example.arguments, dynamic_shapes=example.dynamic_shapes
+                )
+        except DifferentiatesError:
+            self.differentiates = True
+            return self.record(example, prelude)
         return Recording(example, program, run.noticed)

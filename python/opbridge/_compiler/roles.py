@@ -19,6 +19,7 @@ from opbridge._compiler.sizes import (
     reads_only_sizes,
     translate,
 )
+from opbridge._formulas.dependencies import hook
 
 aten = torch.ops.aten
 #: A collective's result is still being written, and its wait knows that work by the storage.
@@ -98,7 +99,12 @@ class Roles(dict[fx.Node, Role]):
             self._check_offsets(node, self.root(first))
             self._roots[node] = self.root(first)
             return Role.VIEW
-        for operand in read_call(node, self._symbol).operands:
+        call = read_call(node, self._symbol)
+        if _needs_python(call.op.name(), self.device):
+            raise InexpressibleError(
+                f"the kernel of {call.op.name()} is a Python function, which no bundle can hold"
+            )
+        for operand in call.operands:
             self._check_node(operand)
         return Role.NATIVE
 
@@ -138,6 +144,11 @@ def view_offset(view: Tensor, base: Tensor) -> Any:
     return expression(
         plain_step((expression(view.storage_offset()) - start).expand(), base)
     ).expand()
+
+
+def _needs_python(op: str, device: torch.device) -> bool:
+    facts = hook("arguments").definitions.get(hook("arguments").public_names.get(op))
+    return facts is not None and bool(facts["in_python"][device.type == "cuda"])
 
 
 def _first_gpu(graph: fx.Graph) -> torch.device | None:

@@ -12,7 +12,7 @@ from opbridge._compiler.split import number_as_tensor
 from opbridge._convention import Convention
 from opbridge._graph import GraphModule, add_weight, find_weights, write_back
 from opbridge._library import StrPath
-from opbridge._model_watch import ModelWatch
+from opbridge._model_watch import ModelWatch, follow_formulas
 
 
 class _NoDerivative(torch.autograd.Function):
@@ -42,6 +42,7 @@ class SplitModule(nn.Module):
     _alternatives: Sequence["SplitModule"] = ()
     _default_dtype: torch.dtype | None = None
     _watched = ModelWatch()
+    _gradients: Any = None
 
     def __init__(
         self,
@@ -85,6 +86,8 @@ class SplitModule(nn.Module):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = self._convention.flatten(self._name, args, kwargs)
         self._watched.check(self._name)
+        if self._watched.formulas is not None:
+            follow_formulas(self)
         arguments = [*inputs, *find_weights(self, self._name, self._weight_paths)]
         self._convention.check(self._name, arguments, self.training)
         if self._default_dtype not in (None, torch.get_default_dtype()):
@@ -98,8 +101,13 @@ class SplitModule(nn.Module):
             named = dict(zip(names, arguments, strict=True))
             refuse_shared_memory(self._name, named, [names[at] for at in writes])
         chosen = self._choose(arguments)
-        outputs = [self._settle(x, arguments) for x in chosen._compute(arguments)]
-        results = write_back(arguments, writes, self._convention.untracked, outputs)
+
+        def run(given: Sequence[Any]) -> Sequence[Any]:
+            outputs = [self._settle(x, given) for x in chosen._compute(given)]
+            return write_back(given, writes, self._convention.untracked, outputs)
+
+        is_plain = torch.compiler.is_dynamo_compiling() or self._gradients is None
+        results = run(arguments) if is_plain else self._gradients.call(run, arguments)
         return chosen._convention.build(results, chosen._result_spec)
 
     def _choose(self, arguments: Sequence[Any]) -> "SplitModule":

@@ -1,0 +1,157 @@
+"""Gives the results of a live graph their derivatives, through a formula of its model."""
+
+import contextlib
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from opbridge import _native
+from opbridge._compiler.model_function import ModelFunction
+from opbridge._convention import Convention
+from opbridge._formulas.dependencies import Dependencies
+from opbridge._formulas.derivatives import Mask, Tensors
+from opbridge._formulas.source import Source, Wrapper
+from opbridge._formulas.trace import Settings
+from opbridge._graph import write_back
+from opbridge._modes import is_recorded
+
+
+class _Replayed(Wrapper):
+    """For a model that draws random numbers. Its last operand is the generator's state before that.
+
+    A derivative computes the forward again, and must draw the same numbers.
+    """
+
+    def __init__(self, inner: Source, position: int, device: torch.device) -> None:
+        super().__init__(inner)
+        self._position, self._device = position, device
+
+    @contextlib.contextmanager
+    def _replaying(self, tensors: Tensors) -> Iterator[None]:
+        generator, state = _generator(self._device), tensors[self._position]
+        if not self.inner.settings.is_derived or state is None:
+            yield
+            return
+        now = generator.get_state()
+        generator.set_state(state)
+        try:
+            yield
+        finally:
+            generator.set_state(now)
+
+    def run(self, tensors: Tensors, scalars: Sequence[Any]) -> Tensors:
+        with self._replaying(tensors):
+            return self.compiled.run(tensors, scalars)
+
+    def open(self, tensors: Tensors, scalars: Sequence[Any], known: Tensors) -> Tensors:
+        """PyTorch's own ops may draw otherwise than a graph, so a mode sees neither pass."""
+        raise RuntimeError(
+            f"{self.inner.settings.name}: it draws random numbers, and so has no derivative under a "
+            "dispatch mode or for a tensor subclass. Use torch.compile, or compile it in eval mode."
+        )
+
+    def derive(self, how: int, mask: Mask) -> Any:
+        return _Replayed(self.inner.derive(how, mask), self._position, self._device)
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    return (
+        torch.default_generator
+        if device.type == "cpu"
+        else torch.cuda.default_generators[device.index]
+    )
+
+
+class Gradients:
+    def __init__(
+        self,
+        name: str,
+        function: ModelFunction,
+        convention: Convention,
+        fixed: Container[int],
+        draws: bool,
+    ) -> None:
+        """``fixed`` has the positions of the tensors whose sizes never vary."""
+        self._function, self._convention = function, convention
+        self._settings = Settings(name, fixed, may_draw=draws)
+        self._dependencies = Dependencies()
+        self._formula: _native.Formula | None = None
+
+    def __deepcopy__(self, memo: object) -> "Gradients":
+        return self  # It takes the weights as arguments.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def call(
+        self, forward: Callable[[Sequence[Any]], Sequence[Any]], arguments: Sequence[Any]
+    ) -> Sequence[Any]:
+        """``forward`` runs the graph, and gives results whose derivatives raise."""
+        tensors = [x for x in arguments if isinstance(x, Tensor)]
+        if not self._can_serve(tensors):
+            return forward(arguments)
+        scalars = [x for x in arguments if not isinstance(x, Tensor)]
+        writes = self._convention.writes
+        written = [
+            at for at, x in enumerate(tensors) if any(x is arguments[each] for each in writes)
+        ]
+        kept = [x.clone() if at in written else x for at, x in enumerate(tensors)]
+        formula = self._current(written, kept)
+        if self._settings.may_draw:
+            state = _generator(_device_of(tensors)).get_state()
+            results = formula.apply([*kept, state], scalars, ())
+            places = [
+                next(at for at, x in enumerate(arguments) if x is tensors[each]) for each in written
+            ]
+            return write_back(arguments, places, self._convention.untracked, results)
+        outputs = forward(arguments) if writes else self._without_history(forward, arguments)
+        known = [y.detach() for y in outputs if isinstance(y, Tensor)]
+        result = iter(formula.apply(kept, scalars, known)).__next__
+        return [result() if isinstance(y, Tensor) else y for y in outputs]
+
+    def _can_serve(self, tensors: Sequence[Tensor]) -> bool:
+        """A tracer is left with the graph, whose digest it can store."""
+        if is_recorded() or not all(type(x) in (Tensor, nn.Parameter) for x in tensors):
+            return False
+        if torch._C._are_functorch_transforms_active():
+            return not self._settings.may_draw
+        is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        return is_tracked or forward_ad._current_level >= 0
+
+    @staticmethod
+    def _without_history(
+        forward: Callable[[Sequence[Any]], Sequence[Any]], arguments: Sequence[Any]
+    ) -> Sequence[Any]:
+        if forward_ad._current_level >= 0:
+            arguments = [x.detach() if isinstance(x, Tensor) else x for x in arguments]
+        with torch.no_grad():
+            return forward(arguments)
+
+    def _current(self, written: Sequence[int], tensors: Sequence[Tensor]) -> _native.Formula:
+        if self._formula is None or not self._dependencies.are_current():
+            self._dependencies = Dependencies()
+            source = self._source(written, len(tensors), self._dependencies)
+            draws = self._settings.may_draw
+            self._formula = _native.Formula(
+                _Replayed(source, len(tensors), _device_of(tensors)) if draws else source
+            )
+        return self._formula
+
+    def _source(self, written: Sequence[int], count: int, dependencies: Dependencies) -> Source:
+        function, settings = self._function, self._settings
+
+        def on_copies(tensors: Any, scalars: Sequence[Any]) -> Tensors:
+            dependencies.check_before_derivative(settings.name)
+            given = [x.clone() if at in written else x for at, x in enumerate(tensors[:count])]
+            with dependencies.collecting():
+                results = function(given, scalars)
+            return [*results, *(given[at] for at in written if settings.may_draw)]
+
+        return Source(on_copies, settings, dependencies)
+
+
+def _device_of(tensors: Sequence[Tensor]) -> torch.device:
+    return next((x.device for x in tensors if x.is_cuda), torch.device("cpu"))

@@ -1,0 +1,145 @@
+"""A model as a function of its graph's inputs and weights, as it stood when it was compiled.
+
+Derivatives are traced from the model's own code. The exported graph would not do: it has lost the
+model's ``no_grad`` blocks, its tensor hooks and the backwards of its autograd Functions.
+"""
+
+import contextlib
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from opbridge._compiler.python_state import Snapshot
+from opbridge._compiler.recording import Recorder
+from opbridge._formulas.captures import Captures
+from opbridge._formulas.derivatives import Tensors, nodes_between
+from opbridge._modes import autocast_as, autocast_dtypes
+
+
+class ModelState:
+    """The attributes of a model's modules, and the modes that it was compiled in."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.attributes = [(each, dict(each)) for each in recorder.modules.values()]
+        self._autocast, self._dtype = autocast_dtypes(), torch.get_default_dtype()
+        self._name, self.lock = recorder.name, threading.RLock()
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Afterwards the modules are as they were before, whatever was assigned meanwhile."""
+        if torch.get_default_dtype() != self._dtype:
+            raise RuntimeError(
+                f"{self._name}: it must be traced again, and PyTorch's default dtype is no longer "
+                f"{self._dtype}. Set that again, or compile the model again."
+            )
+        with self.lock, autocast_as(self._autocast):
+            snapshot = Snapshot()
+            for attributes, _ in self.attributes:
+                snapshot.save(attributes)
+            try:
+                for attributes, old in self.attributes:
+                    attributes.update(old)
+                    for name in attributes.keys() - old.keys():
+                        del attributes[name]
+                yield
+            finally:
+                snapshot.restore()
+
+
+class _Substituting(TorchFunctionMode):
+    """For the tensors that a model reaches other than through a module's attributes."""
+
+    def __init__(self, stand_ins: Mapping[int, Any]) -> None:
+        super().__init__()
+        self._stand_ins = stand_ins
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = pytree.tree_map(
+            lambda x: self._stand_ins.get(id(x), x), (args, kwargs or {})
+        )
+        return func(*args, **kwargs)
+
+
+class ModelFunction:
+    def __init__(
+        self,
+        recorder: Recorder,
+        state: ModelState,
+        example: Any,
+        varying: Sequence[bool],
+        weights: Sequence[Tensor],
+        held: Collection[int],
+    ) -> None:
+        """``varying`` tells which of the example's leaves the graph takes. ``held`` has the ids of
+        the weights that the model also finds outside its tables of parameters and buffers."""
+        self._model, self._name, self._state = recorder.model, recorder.name, state
+        leaves, self._spec = pytree.tree_flatten(example)
+        self._constants = {at: x for at, x in enumerate(leaves) if not varying[at]}
+        #: For each leaf that varies: None for a number, or else whether the tensor requires grad.
+        self._inputs = {
+            at: x.requires_grad and recorder.differentiates if isinstance(x, Tensor) else None
+            for at, x in enumerate(leaves)
+            if varying[at]
+        }
+        positions = {id(x): at for at, x in enumerate(weights)}
+        self._held = [(x, positions[id(x)]) for x in weights if id(x) in held]
+        self._places = [
+            (table, key, positions[id(x)])
+            for attributes, _ in state.attributes
+            for table in (attributes, attributes["_parameters"], attributes["_buffers"])
+            for key, x in table.items()
+            if id(x) in positions
+        ]
+        self._digest = Captures(self._model).digest
+
+    def __call__(self, tensors: Tensors, scalars: Sequence[Any]) -> list[Tensor]:
+        """Takes the graph's inputs and then its weights. Gives the tensors in the model's result."""
+        tensor, scalar = iter(tensors), iter(scalars)
+        leaves = dict(self._constants)
+        with self._state.restored(), torch.enable_grad():
+            for at, is_tracked in self._inputs.items():
+                leaves[at] = (
+                    next(scalar) if is_tracked is None else _as_input(next(tensor), is_tracked)
+                )
+            self._check_unchanged()
+            weights = list(tensor)
+            for table, key, position in self._places:
+                table[key] = weights[position]
+            stand_ins = {id(x): weights[position] for x, position in self._held}
+            args, kwargs = self._spec.unflatten([leaves[at] for at in range(len(leaves))])
+            with _Substituting(stand_ins) if stand_ins else contextlib.nullcontext():
+                result = self._model(*args, **kwargs)
+        results = [y for y in pytree.tree_leaves(result) if isinstance(y, Tensor)]
+        if stand_ins:
+            self._check_reached(results, tensors, stand_ins)
+        return [stand_ins.get(id(y), y) for y in results]
+
+    def _check_unchanged(self) -> None:
+        if Captures(self._model).digest != self._digest:
+            raise RuntimeError(
+                f"{self._name}: a global or an object that the model reads has changed since it was "
+                "compiled, so a derivative would not match its graph. Compile it again."
+            )
+
+    def _check_reached(
+        self, results: Tensors, tensors: Tensors, stand_ins: Mapping[int, Any]
+    ) -> None:
+        for node in nodes_between(results, tensors):
+            leaf = getattr(node, "variable", None)
+            if stand_ins.get(id(leaf), leaf) is not leaf:
+                raise RuntimeError(
+                    f"{self._name}: it passes a parameter that it holds in a closure or a container "
+                    "to an autograd.Function, where its gradient would be lost. Make it a module's."
+                )
+
+
+def _as_input(x: Any, is_tracked: bool) -> Any:
+    """The model may differentiate by it, and may itself call ``requires_grad_``."""
+    if not is_tracked or x.requires_grad:
+        return x if x.requires_grad else x.view_as(x)
+    return x.detach().requires_grad_()

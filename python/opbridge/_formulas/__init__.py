@@ -1,0 +1,1 @@
+"""Python functions behind ops: formulas, their derivatives, and kernels."""

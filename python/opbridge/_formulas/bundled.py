@@ -1,0 +1,88 @@
+"""The formulas of the bundled ops. Like the kernels, they compute 16-bit types in float32."""
+
+import torch
+from torch import Tensor
+
+from opbridge._formulas.op_formula import OpFormula
+from opbridge._library import Library
+
+
+def _wide(x: Tensor) -> Tensor:
+    if not x.is_floating_point():
+        raise RuntimeError(
+            f"opbridge_ops: this op has no kernel for {x.dtype}. Cast it to a floating type."
+        )
+    return x.float() if x.itemsize < 4 else x
+
+
+def vadd(a: Tensor, b: Tensor) -> Tensor:
+    return a + b
+
+
+def vadd_backward(grad_c: Tensor) -> tuple[Tensor, Tensor]:
+    return grad_c, grad_c
+
+
+def vadd_backward_backward(grad_grad_a: Tensor, grad_grad_b: Tensor) -> Tensor:
+    return grad_grad_a + grad_grad_b
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    wide = _wide(gate)
+    return (wide * wide.sigmoid() * _wide(up)).to(gate.dtype)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = _wide(x)
+    return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + eps) * _wide(weight)).to(
+        x.dtype
+    )
+
+
+def _half_turn(x: Tensor) -> Tensor:
+    half = x.shape[-1] // 2
+    return torch.cat([-x[..., half:], x[..., :half]], -1)
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    wide = _wide(x)
+    return (wide * _wide(cos).unsqueeze(-3) + _half_turn(wide) * _wide(sin).unsqueeze(-3)).to(
+        x.dtype
+    )
+
+
+def rope_backward(grad_y: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    wide = _wide(grad_y)
+    turned = _half_turn(wide * _wide(sin).unsqueeze(-3))
+    return (wide * _wide(cos).unsqueeze(-3) - turned).to(grad_y.dtype)
+
+
+def rope_backward_backward(grad_grad_x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return rope(grad_grad_x, cos, sin)
+
+
+def cross_entropy(logits: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+    counts = target != ignore_index
+    classes = torch.where(counts, target, 0).unsqueeze(-1)
+    picked = _wide(logits).log_softmax(-1).gather(-1, classes).squeeze(-1)
+    return (torch.where(counts, -picked, 0).sum() / counts.sum()).to(logits.dtype)
+
+
+def adamw_step_(
+    param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: int, *settings: float
+) -> None:
+    lr, beta1, beta2, eps, weight_decay = settings
+    wide = _wide(grad)
+    mean = _wide(exp_avg) * beta1 + wide * (1 - beta1)
+    square = _wide(exp_avg_sq) * beta2 + wide * wide * (1 - beta2)
+    spread = square.sqrt() / (1 - beta2**step) ** 0.5 + eps
+    param.copy_(_wide(param) * (1 - lr * weight_decay) - mean / spread * (lr / (1 - beta1**step)))
+    exp_avg.copy_(mean)
+    exp_avg_sq.copy_(square)
+
+
+def give_formulas(ops: Library) -> None:
+    """Nothing is traced until a call needs it."""
+    for name, op in vars(ops).items():
+        if name in globals():
+            OpFormula(op, globals()[name]).install(is_news=False)
