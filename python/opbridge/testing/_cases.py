@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ class Parameter:
     axes: list[str | None]
     mut: bool
     has_gradient: bool
+    nograd: bool = False
 
     def labels(self, x: Tensor) -> list[Hashable]:
         """Axes with one label must keep one size."""
@@ -40,9 +41,20 @@ LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def tensors_in(value: object) -> list[Tensor]:
-    items = value if isinstance(value, list | tuple) else [value]
-    return [item for item in items if isinstance(item, Tensor)]
+def is_inexact(x: Tensor | None) -> TypeGuard[Tensor]:
+    return x is not None and (x.is_floating_point() or x.is_complex())
+
+
+def widen(x: Tensor) -> Tensor:
+    """A copy as the reference takes it."""
+    wide = torch.complex128 if x.is_complex() else torch.float64 if is_inexact(x) else x.dtype
+    return x.detach().to("cpu", wide, copy=True)
+
+
+def _axis_name(label: Hashable) -> str:
+    if isinstance(label, tuple):
+        return f"axis {label[1]} of {list(label[0])}"
+    return f"axis {label} of ..." if isinstance(label, int) else str(label)
 
 
 @dataclass(frozen=True)
@@ -55,10 +67,12 @@ class Case:
     device: str = "cpu"
     layout: str = "as given"
 
-    def tensors(self) -> Iterator[tuple[Parameter, Tensor]]:
+    def tensors(self) -> Iterator[tuple[str, Parameter, Tensor]]:
+        """Those of a list are named as `xs[0]`."""
         for name, value in self.arguments.items():
-            for x in tensors_in(value):
-                yield self.parameters[name], x
+            for at, x in enumerate(value if isinstance(value, list | tuple) else [value]):
+                if isinstance(x, Tensor):
+                    yield name if x is value else f"{name}[{at}]", self.parameters[name], x
 
     def map(self, change: Callable[[Parameter, Tensor], Tensor]) -> "Case":
         def visit(name: str, value: Any) -> Any:
@@ -80,7 +94,7 @@ class Case:
 
     def sizes(self) -> dict[Hashable, int]:
         found: dict[Hashable, int] = {}
-        for parameter, x in self.tensors():
+        for _, parameter, x in self.tensors():
             for label, size in zip(parameter.labels(x), x.shape, strict=False):
                 if label is not None and found.get(label, 1) == 1:
                     found[label] = size
@@ -98,12 +112,13 @@ class Case:
 
         return self.map(change)
 
-    def variations(self) -> Iterator["Case"]:
+    def variations(self) -> Iterator[tuple[str, "Case"]]:
+        """Each comes with a few words that say what was varied."""
         for layout in LAYOUTS:
-            yield replace(self, layout=layout)
+            yield "at its own size", replace(self, layout=layout)
         for label, size in self.sizes().items():
             for other in {0, 1, 67} - {size} if size else ():
-                yield self.take(label, range(other))
+                yield f"with {_axis_name(label)} = {other}", self.take(label, range(other))
 
     def simplifications(self) -> Iterator["Case"]:
         if self.layout != "as given":
