@@ -139,6 +139,7 @@ PyObject* call_op(PyObject* self, PyObject* const* values, std::size_t flags, Py
   torch::jit::Stack stack;
   stack.reserve(entry->target->arguments.size());
   if (at::impl::torch_function_mode_enabled() ||
+      c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer) ||
       !std::ranges::all_of(entry->target->watched, is_unchanged) ||
       !parse(*entry->target, values, PyVectorcall_NARGS(flags), keywords, stack)) {
     return PyObject_Vectorcall(entry->overload, values, flags, keywords);

@@ -140,7 +140,9 @@ torch::jit::Stack call_as_declared(const std::string& op, torch::jit::Stack inpu
     c10::DispatchKeySet keys;
     for_each_tensor(call.inputs(),
                     [&](std::size_t, const at::Tensor& x) { keys = keys | x.key_set(); });
-    record_declared({call.definition, call.handle, keys, call.stack, false}, nullptr);
+    const c10::DispatchKeySet in_place(
+        c10::DispatchKey::ADInplaceOrView);  // It has no such kernel.
+    record_declared({call.definition, call.handle, keys - in_place, call.stack, false}, nullptr);
   });
   return inputs;
 }

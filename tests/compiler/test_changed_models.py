@@ -79,8 +79,9 @@ def test_a_closure_notices_new_parameters():
     net = opbridge.compile(lambda x: model(x), dense())
     model.weight.data = torch.eye(3)
     assert_close(net(dense()), model(dense()))
-    with torch.enable_grad(), pytest.raises(RuntimeError, match="only a forward pass"):
+    with torch.enable_grad():
         (net(dense()) + model.bias).sum().backward()
+    assert_close(model.bias.grad, torch.full((3,), 2.0 * len(dense())))
     model.load_state_dict(nn.Linear(3, 3).state_dict(), assign=True)
     with pytest.raises(RuntimeError, match="was replaced, at 'weight'"):
         net(dense())

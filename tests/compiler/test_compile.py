@@ -175,12 +175,6 @@ def test_wrong_inputs_are_named():
         net(data=torch.randn(2, 8))
 
 
-def test_a_gradient_raises():
-    net = opbridge.compile(mlp(), torch.randn(2, 8))
-    with torch.enable_grad(), pytest.raises(RuntimeError, match="only a forward pass"):
-        net(torch.randn(2, 8)).sum().backward()
-
-
 Pair = collections.namedtuple("Pair", "first rest")
 
 

@@ -163,14 +163,14 @@ def test_autograd_notices_a_write():
         loss.backward()
 
 
-def test_with_gradients_on_the_write_is_still_in_place():
-    model = row_writer()
-    net = opbridge.compile(model, (ROW, AT))
+def test_a_frozen_graph_writes_in_place_with_gradients_on():
+    net = opbridge.compile(row_writer(), (ROW, AT), freeze=True)
+    row = ROW.clone().requires_grad_()
     with torch.profiler.profile() as profile:
-        result = net(ROW, AT)
+        result = net(row, AT)
     assert not {"aten::clone", "aten::copy_"} & {event.name for event in profile.events()}
-    assert torch.equal(model.rows[5], ROW[0])
-    for tensor in result, model.rows:
+    assert torch.equal(net.rows[5], ROW[0])
+    for tensor in result, net.rows:
         with pytest.raises(RuntimeError, match="only a forward pass"):
             tensor.sum().backward()
 

@@ -240,6 +240,38 @@ def collectives_in_an_exported_graph():
     assert net(torch.full([3], 1.0 + dist.get_rank())).tolist() == [10] * 3
 
 
+@opbridge.formula("(x: T[..., D], gain: T[D]) -> (y: T[..., D]) @rowwise", namespace="ranks")
+def wave(x, gain):
+    return (x * gain).sin()
+
+
+class Wave(nn.Linear):
+    def forward(self, x):
+        return wave(x @ self.weight, self.bias)
+
+
+@scenario
+def formulas_and_compiled_models_under_ddp():
+    model = Wave(6, 6)
+    expected = train(copy.deepcopy(model), slice(None))
+    rows = slice(4 * dist.get_rank(), 4 * dist.get_rank() + 4)
+    for each in copy.deepcopy(model), opbridge.compile(model, torch.ones(4, 6)):
+        torch.testing.assert_close(train(nn.parallel.DistributedDataParallel(each), rows), expected)
+
+
+@scenario
+def a_formula_keeps_its_rows_sharded():
+    x, gain = torch.randn(4, 3, requires_grad=True), torch.randn(3, requires_grad=True)
+    parts = spread(x, 0), spread(gain)
+    y = wave(*parts)
+    assert y.placements == parts[0].placements
+    ours, theirs = (
+        torch.autograd.grad(y.sum(), parts),
+        torch.autograd.grad(wave(x, gain).sum(), (x, gain)),
+    )
+    torch.testing.assert_close(list(map(whole, ours)), list(theirs))
+
+
 @scenario
 def mistakes_raise():
     with pytest.raises(RuntimeError, match="must all be DTensors"):

@@ -34,21 +34,19 @@ def test_opcheck(name, device):
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_gradcheck(name, device):
     arguments = sample(name, device, torch.float64)
-    assert torch.autograd.gradcheck(getattr(ops, name), arguments, atol=1e-8, rtol=1e-6)
+    modes = {
+        "check_forward_ad": True,
+        "check_batched_grad": True,
+        "check_batched_forward_grad": True,
+    }
+    assert torch.autograd.gradcheck(getattr(ops, name), arguments, atol=1e-8, rtol=1e-6, **modes)
 
 
-@pytest.mark.parametrize("name", ["vadd", "rope"])
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_second_derivatives(name, device):
     def cubed(*arguments):
         return getattr(ops, name)(*arguments) ** 3
 
-    assert torch.autograd.gradgradcheck(cubed, sample(name, device, torch.float64))
-
-
-@pytest.mark.parametrize("name", ["swiglu", "rms_norm", "cross_entropy"])
-def test_an_undeclared_second_derivative_raises(name):
-    arguments = sample(name, "cpu", torch.float64)
-    result = getattr(ops, name)(*arguments).sum()
-    (grad,) = torch.autograd.grad(result, arguments[0], create_graph=True)
-    with pytest.raises(RuntimeError, match=f"{name}_backward"):
-        grad.sum().backward()
+    arguments = sample(name, device, torch.float64)
+    modes = {"check_fwd_over_rev": True, "check_batched_grad": True, "fast_mode": True}
+    assert torch.autograd.gradgradcheck(cubed, arguments, **modes)

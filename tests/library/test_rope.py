@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from library.checks import LAYOUTS, SPECIAL_VALUES, check
+from library.checks import LAYOUTS, REFERENCES, SPECIAL_VALUES, check
 from opbridge import ops
 from support import allocated_bytes
 
@@ -68,7 +68,12 @@ def test_an_odd_width_is_refused():
         ops.rope(torch.ones(1, 2, 5), torch.ones(2, 5), torch.ones(2, 5))
 
 
-def test_a_gradient_for_the_angles_raises():
-    cos = torch.ones(2, 4, requires_grad=True)
-    with pytest.raises(RuntimeError, match=r"rope.*cos"):
-        ops.rope(torch.ones(1, 2, 4), cos, torch.ones(2, 4)).sum().backward()
+def test_the_formula_gives_the_angles_their_gradients():
+    x, cos, sin = (
+        torch.randn(shape, requires_grad=True) for shape in [(3, 1, 2, 4), (2, 4), (2, 4)]
+    )
+    ours, theirs = (
+        torch.autograd.grad(rope(x, cos, sin).square().sum(), (x, cos, sin))
+        for rope in (ops.rope, REFERENCES["rope"])
+    )
+    torch.testing.assert_close(ours, theirs)

@@ -11,7 +11,7 @@ import torch
 import opbridge
 from library.checks import REFERENCES
 from opbridge.testing import check_op
-from support import ROOT
+from support import ROOT, built_module, fresh_namespace
 
 
 @pytest.fixture(scope="module")
@@ -217,8 +217,8 @@ def test_a_sample_that_requires_a_missing_gradient(subtle, interfaces):
     x = torch.rand(1, 2, requires_grad=True)
     with pytest.raises(AssertionError, match=r"^subtle::bare: 'x' requires grad.*bare_backward"):
         check_op(subtle.bare, torch.exp, [x])
-    with pytest.raises(AssertionError, match="an output grad_sin, or mark 'sin' nograd"):
-        check_op(opbridge.ops.rope, REFERENCES["rope"], [(x[None], x.detach(), x)])
+    with pytest.raises(AssertionError, match="an output grad_b, or mark 'b' nograd"):
+        check_op(calculus().half_wired, mul, [(x.detach(), x)])
     with pytest.raises(AssertionError, match=r"'xs\[1\]' requires grad.*mark 'xs' nograd"):
         check_op(interfaces.total, lambda xs, _: sum(xs).sum(), [([x.detach(), x], "sum")])
     with pytest.raises(AssertionError, match=r"'param' requires grad.*detach it"):
@@ -226,30 +226,58 @@ def test_a_sample_that_requires_a_missing_gradient(subtle, interfaces):
 
 
 def test_nograd_is_deliberate(subtle):
-    if "nograd" not in torch.ops.opbridge._describe("subtle::mask"):
-        pytest.skip("the native library does not describe nograd")
     report = check_op(subtle.mask, mul, [torch.randn(2, 3, requires_grad=True).unbind()])
     assert report.derivatives == {1: ("a",)}
     assert ("the gradient of 'b'", "it is marked nograd") in report.skipped
 
 
-def test_the_formula_is_the_default_reference(subtle, monkeypatch):
-    x = torch.randn(3)
-    with pytest.raises(TypeError, match=r"subtle::cube has no formula.*check_op\(op, reference"):
-        check_op(subtle.cube, [(x, 0)])
-    monkeypatch.setitem(vars(subtle.cube), "_reference", lambda x, fault: x**3)
-    assert list(check_op(subtle.cube, samples=[{"x": x, "fault": 0}]).derivatives) == [1, 2]
+def fresh(path):
+    """A formula stays with its op, so it must not go to one that other tests share."""
+    return opbridge.load(built_module(path), namespace=fresh_namespace())
+
+
+def calculus():
+    return fresh("tests/bridge/modules/calculus.cpp")
+
+
+def test_the_formula_is_the_default_reference():
+    x, cube = torch.randn(3), fresh("tests/python/modules/subtle.cpp").cube
+    with pytest.raises(TypeError, match=r"::cube has no formula.*check_op\(op, reference"):
+        check_op(cube, [(x, 0)])
+    cube.formula(lambda x, fault: x**3)
+    assert list(check_op(cube, samples=[{"x": x, "fault": 0}]).derivatives) == [1, 2]
     with pytest.raises(AssertionError, match="order 2"):
-        check_op(torch.ops.subtle.cube, [(x, 1)])
+        check_op(cube, [(x, 1)])
     with pytest.raises(AssertionError, match="'y' differs"):
-        check_op(subtle.cube, twice, [(x, 0)])
+        check_op(cube, twice, [(x, 0)])
 
 
-def test_a_formula_promises_every_gradient(subtle, monkeypatch):
-    """Nothing but the attribute is set here, so the op cannot keep the promise."""
-    monkeypatch.setitem(vars(subtle.bare), "_reference", torch.exp)
-    with pytest.raises(AssertionError, match=r"(?s)a call failed.*a gradient is needed"):
-        check_op(subtle.bare, [torch.randn(3, requires_grad=True)])
+def test_a_formula_supplies_the_gradient_that_a_sample_requires():
+    bare = fresh("tests/python/modules/subtle.cpp").bare
+    bare.formula(torch.exp)
+    assert check_op(bare, [torch.randn(3, requires_grad=True)]).derivatives == {1: ("x",)}
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(1, "outside a workspace of 12 bytes, at byte 12"), (-1, "at byte -4"), (2, "'y' differs")],
+)
+def test_workspaces_are_guarded(fault, message):
+    source = """
+        #include <opbridge/kernel.h>
+        using namespace opbridge;
+        void staged(Context context, In<float, 1> x, int64_t fault, Out<float, 1> y) {
+          float* stage = context.workspace<float>(3);
+          if (fault == 1 || fault == -1) stage[fault == 1 ? 3 : -1] = 0;
+          if (fault != 2) stage[0] = 0;
+          for (int64_t i = 0; i < x.numel(); ++i) y[i] = 2 * x[i] + 0 * stage[0];
+        }
+        OPBRIDGE_EXPORT(staged, "(x: float32[...], fault: int) -> (y: float32[...])");
+    """
+    staged = opbridge.load_inline(source, namespace="staging").staged
+    check_op(staged, lambda x, _: 2 * x, [(torch.randn(3), 0)])
+    with pytest.raises(AssertionError, match=message):
+        check_op(staged, lambda x, _: 2 * x, [(torch.randn(3), fault)])
 
 
 def test_the_report(broken):

@@ -72,6 +72,8 @@ def adamw_step_(
     param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: int, *settings: float
 ) -> None:
     lr, beta1, beta2, eps, weight_decay = settings
+    if step < 1 or min(lr, eps, weight_decay, beta1, beta2) < 0 or max(beta1, beta2) >= 1:
+        raise RuntimeError("opbridge_ops::adamw_step_: give settings that torch.optim.AdamW takes.")
     wide = _wide(grad)
     mean = _wide(exp_avg) * beta1 + wide * (1 - beta1)
     square = _wide(exp_avg_sq) * beta2 + wide * wide * (1 - beta2)

@@ -41,15 +41,23 @@ def nodes_between(results: Iterable[Tensor | None], ends: Iterable[Tensor | None
 
 
 def _pull_back(
-    name: str, function: Callable[..., tuple[Tensors, Tensors]], primals: Sequence[Tensor]
+    name: str,
+    function: Callable[..., tuple[Tensors, Tensors]],
+    primals: Sequence[Tensor],
+    others: Tensors,
 ) -> Tensors:
-    """``function`` gives its results and a gradient or None for each. This gives the primals'."""
+    """``function`` gives its results and a gradient or None for each. This gives the primals'.
+
+    It also reads ``others``, whose history is no part of it.
+    """
     seeds: list[Tensor] = []
     keeps_history = torch.is_grad_enabled()
 
     def seeded(*leaves: Tensor) -> list[Tensor]:
         results, given = function(*leaves)
-        if any(node.name().endswith("::Error") for node in nodes_between(results, leaves)):
+        if any(
+            node.name().endswith("::Error") for node in nodes_between(results, [*leaves, *others])
+        ):
             raise RuntimeError(
                 f"{name}: it calls a function that is once_differentiable, and so has no such "
                 "derivative. Write that function's backward with PyTorch's ops."
@@ -84,7 +92,7 @@ def reverse(name: str, function: Function, wanted: Mask) -> Function:
         def call(*primals: Tensor) -> tuple[Tensors, Tensors]:
             return function(_spread(wanted, primals, inputs), scalars), seeds
 
-        return _spread(wanted, _pull_back(name, call, _picked(wanted, inputs)))
+        return _spread(wanted, _pull_back(name, call, _picked(wanted, inputs), tensors))
 
     return run
 
@@ -116,7 +124,7 @@ def forward(name: str, function: Function, moving: Mask) -> Function:
             return _picked(moving, backward([*inputs, *_spread(inexact, seeds)], scalars)), tangents
 
         ones = [torch.ones_like(y) for y in _picked(inexact, results)]
-        return _spread(inexact, _pull_back(name, call, ones) if ones else [])
+        return _spread(inexact, _pull_back(name, call, ones, tensors) if ones else [])
 
     return run
 
@@ -135,7 +143,7 @@ def batched(name: str, function: Function, is_batched: Mask) -> Function:
             stacked = torch.vmap(item)(*batches)
         except RuntimeError as error:
             # It may write a batched value into a plain tensor, or have sizes that depend on data.
-            if "vmap" not in str(error) or "randomness" in str(error):
+            if not len(batches[0]) or "randomness" in str(error):
                 raise
             items = [item(*rows) for rows in zip(*batches, strict=True)]
             stacked = [torch.stack(each) for each in zip(*items, strict=True)]

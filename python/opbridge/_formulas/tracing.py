@@ -21,6 +21,7 @@ from opbridge._compiler.effects import has_effect, unwrap_effects
 from opbridge._compiler.importer import Importer
 from opbridge._compiler.recording import quietly
 from opbridge._compiler.roles import Roles
+from opbridge._compiler.sizes import expression
 from opbridge._formulas.dependencies import Dependencies, hook
 from opbridge._formulas.derivatives import Function, Tensors
 from opbridge._formulas.floats import FloatInputs, with_float_formulas
@@ -128,6 +129,15 @@ class _Tracer:
         table = with_float_formulas(decompositions())
         with self._symbols.mode, enable_python_dispatcher():
             module: fx.GraphModule = make_fx(function, table)(*self._tensors, *self._scalars)
+        for node in reversed(module.graph.nodes):
+            # A call that raised, and whose error the function caught.
+            if (
+                getattr(node.target, "_schema", None)
+                and node.target._schema.returns
+                and "val" not in node.meta
+                and not node.users
+            ):
+                module.graph.erase_node(node)
         return module
 
     def _functional(self, *values: Any) -> list[Any]:
@@ -163,7 +173,8 @@ class _Tracer:
         computed = [y for y in outputs if y is not None]
         read = [x for x in graph.nodes if x.op in ("placeholder", "get_attr") and x.users]
         tensors = [x for x in (*read, *computed) if isinstance(x.meta.get("val"), Tensor)]
-        if roles.reasons or not all(map(roles.is_expressible, tensors)):
+        is_empty = any(x is not None and 0 in map(expression, x.shape) for x in self._tensors)
+        if is_empty or roles.reasons or not all(map(roles.is_expressible, tensors)):
             return self.without_graph()
 
         importer = Importer(roles, self._settings.name)

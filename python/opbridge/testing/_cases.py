@@ -18,7 +18,7 @@ class Parameter:
     axes: list[str | None]
     mut: bool
     has_gradient: bool
-    nograd: bool = False
+    nograd: bool
 
     def labels(self, x: Tensor) -> list[Hashable]:
         """Axes with one label must keep one size."""

@@ -65,8 +65,13 @@ def check_op(
         reference, samples = None, reference
     target = _overload_of(op)
     facts = describe(target.name())
+    given = list(() if samples is None else samples)
+    tensors = (each for sample in given for each in facts.read(sample).tensors())
+    facts = describe(
+        target.name(), {parameter.name for _, parameter, x in tensors if x.requires_grad}
+    )
     comparison = Comparison(facts, target, _reference_for(facts, reference), rtol, atol)
-    cases = [facts.read(sample) for sample in (() if samples is None else samples)]
+    cases = [facts.read(sample) for sample in given]
     if not cases:
         raise ValueError("check_op: there are no samples. Give at least one tuple of arguments.")
     return _Checker(comparison).check(cases)

@@ -1,7 +1,7 @@
 """What is known about an op before it is called."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,7 +36,7 @@ class Description:
 
     def backward(self) -> "Description | None":
         try:
-            return describe(f"{self.name}_backward")
+            return describe(f"{self.name}_backward", is_link=True)
         except RuntimeError:
             return None
 
@@ -52,15 +52,20 @@ class Description:
         return Case(self.inputs, arguments, by_name=isinstance(values, Mapping))
 
 
-def describe(name: str) -> Description:
+def describe(name: str, wanted: Collection[str] = (), is_link: bool = False) -> Description:
+    """Each gradient from a formula takes a compile for each dtype. So beside a declared backward,
+    only those that are ``wanted`` count, and none of a backward's own do."""
     facts = json.loads(torch.ops.opbridge._describe(name))
     formula = vars(op_named(*name.split("::"))).get("_reference")
-    differentiates_all = formula is not None or _has_python_backward(name)
+    is_declared = any(item["has_gradient"] for item in facts["inputs"])
+    supplies = formula is not None and not is_link
+    differentiates_all = (supplies and not is_declared) or _has_python_backward(name)
 
     def parameters(items: list[dict[str, Any]]) -> dict[str, Parameter]:
         found = [Parameter(**item) for item in items]
-        if differentiates_all:
-            found = [replace(p, has_gradient=not (p.nograd or p.mut)) for p in found]
+        for at, p in enumerate(found):
+            if differentiates_all or (supplies and (p.name in wanted or items is facts["outputs"])):
+                found[at] = replace(p, has_gradient=not (p.nograd or p.mut))
         return {parameter.name: parameter for parameter in found}
 
     variants = [Variant(item["device"], item["dtypes"]) for item in facts["variants"]]
