@@ -92,6 +92,7 @@ Formula::Trace to_trace(const py::object& traced) {
     trace.arguments.push_back(
         {static_cast<Formula::Trace::Argument::Kind>(kind), Arithmetic(value)});
   trace.results = traced.attr("results").cast<decltype(trace.results)>();
+  trace.companion = shared(traced.attr("companion"));
   return trace;
 }
 
@@ -146,6 +147,12 @@ void define_formula(py::module_& module) {
              const Operands operands = to_operands(tensors, scalars);
              return to_tuple(without_gil([&] { return self->run(operands); }));
            })
+      .def("companion",
+           [](Self self, Values tensors, Values scalars) {
+             const Formula::Trace* trace = self->find_trace(to_operands(tensors, scalars));
+             return trace == nullptr ? py::none()
+                                     : *static_cast<py::object*>(trace->companion.get());
+           })
       .def("apply",
            [](Self self, Values tensors, Values scalars, Values known) {
              const Operands operands = to_operands(tensors, scalars);
@@ -192,6 +199,10 @@ void define_calls(py::module_& module) {
   });
   module.def("call_as_declared", [](Text op, const py::sequence& inputs) {
     return to_tuple(call_as_declared(op, to_stack(inputs)));
+  });
+  module.def("have_only_history", [](const std::vector<at::Tensor>& tensors) {
+    const c10::AutoGradMode no_grad(false);
+    return can_skip_dispatcher(borrow(tensors));
   });
   module.def("are_unchanged", [](const std::vector<WatchedTable>& tables) {
     return std::ranges::all_of(tables, is_unchanged);

@@ -37,12 +37,15 @@ at::Tensor as_tensor(Formula::Trace::Argument::Kind kind, double value, c10::Dev
     return allocate_tensor({std::max(number, 0L), std::max(-number, 0L), 0}, {}, c10::kByte,
                            c10::kCPU);
   }
-  at::Tensor tensor = allocate_tensor({}, {}, c10::kDouble, device);
-  if (device.is_cpu()) {
+  const bool is_wide = kind == Formula::Trace::Argument::Kind::kFloat64;
+  at::Tensor tensor = allocate_tensor({}, {}, is_wide ? c10::kDouble : c10::kFloat, device);
+  if (!device.is_cpu()) {
+    const BelowAutograd below;
+    tensor.fill_(is_wide ? value : static_cast<float>(value));
+  } else if (is_wide) {
     *tensor.mutable_data_ptr<double>() = value;
   } else {
-    const BelowAutograd below;
-    tensor.fill_(value);
+    *tensor.mutable_data_ptr<float>() = static_cast<float>(value);
   }
   return tensor;
 }

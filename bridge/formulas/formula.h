@@ -73,8 +73,8 @@ class OPBRIDGE_CORE_API Formula {
   struct Trace {
     struct Argument {
       /// An int is passed as a tensor of shape `(max(n, 0), max(-n, 0), 0)`, and a float as a 0-dim
-      /// float64 tensor.
-      enum class Kind : std::uint8_t { kTensor, kInt, kFloat };
+      /// tensor.
+      enum class Kind : std::uint8_t { kTensor, kInt, kFloat32, kFloat64 };
       Kind kind;
       /// For a tensor, its position.
       Arithmetic value;
@@ -87,6 +87,8 @@ class OPBRIDGE_CORE_API Formula {
     std::vector<Argument> arguments;
     /// For each result, its position among the graph's outputs.
     std::vector<std::optional<std::size_t>> results;
+    /// Whatever else the tracer made, for it to find again.
+    std::shared_ptr<void> companion;
   };
 
   /// Past this many traces for one set of dtypes and ranks, PyTorch runs the calls that fit none.
@@ -99,6 +101,9 @@ class OPBRIDGE_CORE_API Formula {
 
   /// For dense tensors with data of their own. Autograd sees nothing.
   [[nodiscard]] Results run(const Operands& operands) const;
+
+  /// The one that `run` would use. Null once there are too many.
+  [[nodiscard]] const Trace* find_trace(const Operands& operands) const;
 
   /// Calls the function as any PyTorch code would, so that tracers, modes and subclasses see its
   /// ops. Those of `known` that are defined replace its results' values, but not their derivatives.
@@ -126,7 +131,6 @@ class OPBRIDGE_CORE_API Formula {
                                                               const Mask& mask) const = 0;
 
   [[nodiscard]] static Key key_of(const Operands& operands);
-  [[nodiscard]] const Trace* find_trace(const Operands& operands) const;
 
   mutable GrowingList<Variant> variants_;
   mutable GrowingList<Derived> derived_;

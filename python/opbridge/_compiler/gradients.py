@@ -13,6 +13,7 @@ from opbridge._compiler.model_function import ModelFunction
 from opbridge._convention import Convention
 from opbridge._formulas.dependencies import Dependencies
 from opbridge._formulas.derivatives import Mask, Tensors
+from opbridge._formulas.keeping import Keeper
 from opbridge._formulas.source import Source, Wrapper
 from opbridge._formulas.trace import Settings
 from opbridge._graph import write_back
@@ -79,6 +80,9 @@ class Gradients:
         self._settings = Settings(name, fixed, may_draw=draws)
         self._dependencies = Dependencies()
         self._formula: _native.Formula | None = None
+        self._keeper: Keeper | None = None
+        #: The positions among the tensors of those that the model writes.
+        self._written: list[int] = []
 
     def __deepcopy__(self, memo: object) -> "Gradients":
         return self  # It takes the weights as arguments.
@@ -94,22 +98,25 @@ class Gradients:
         if not self._can_serve(tensors):
             return forward(arguments)
         scalars = [x for x in arguments if not isinstance(x, Tensor)]
-        writes = self._convention.writes
-        written = [
-            at for at, x in enumerate(tensors) if any(x is arguments[each] for each in writes)
-        ]
-        kept = [x.clone() if at in written else x for at, x in enumerate(tensors)]
-        formula = self._current(written, kept)
+        if self._formula is None or not self._dependencies.are_current():
+            self._start(arguments, tensors)
+        assert self._formula is not None
+        kept = [x.clone() if at in self._written else x for at, x in enumerate(tensors)]
         if self._settings.may_draw:
             state = _generator(_device_of(tensors)).get_state()
-            results = formula.apply([*kept, state], scalars, ())
-            places = [
-                next(at for at, x in enumerate(arguments) if x is tensors[each]) for each in written
-            ]
-            return write_back(arguments, places, self._convention.untracked, results)
-        outputs = forward(arguments) if writes else self._without_history(forward, arguments)
+            results = self._formula.apply([*kept, state], scalars, ())
+            return write_back(
+                arguments, sorted(self._convention.writes), self._convention.untracked, results
+            )
+        if self._keeper is not None and _native.have_only_history(tensors):
+            outputs = self._keeper.apply(tensors, scalars)
+            if outputs is not None:
+                return outputs
+        outputs = forward(arguments) if self._written else self._without_history(forward, arguments)
         known = [y.detach() for y in outputs if isinstance(y, Tensor)]
-        result = iter(formula.apply(kept, scalars, known)).__next__
+        if len(known) < len(outputs):
+            self._keeper = None  # Its forward gives no numbers.
+        result = iter(self._formula.apply(kept, scalars, known)).__next__
         return [result() if isinstance(y, Tensor) else y for y in outputs]
 
     def _can_serve(self, tensors: Sequence[Tensor]) -> bool:
@@ -130,15 +137,16 @@ class Gradients:
         with torch.no_grad():
             return forward(arguments)
 
-    def _current(self, written: Sequence[int], tensors: Sequence[Tensor]) -> _native.Formula:
-        if self._formula is None or not self._dependencies.are_current():
-            self._dependencies = Dependencies()
-            source = self._source(written, len(tensors), self._dependencies)
-            draws = self._settings.may_draw
-            self._formula = _native.Formula(
-                _Replayed(source, len(tensors), _device_of(tensors)) if draws else source
-            )
-        return self._formula
+    def _start(self, arguments: Sequence[Any], tensors: Sequence[Tensor]) -> None:
+        places = (at for at, x in enumerate(arguments) if isinstance(x, Tensor))
+        self._written = [at for at, place in enumerate(places) if place in self._convention.writes]
+        self._dependencies = Dependencies()
+        source: Any = self._source(self._written, len(tensors), self._dependencies)
+        if self._settings.may_draw:
+            source = _Replayed(source, len(tensors), _device_of(tensors))
+        elif not self._written:
+            source = self._keeper = Keeper(source)
+        self._formula = _native.Formula(source)
 
     def _source(self, written: Sequence[int], count: int, dependencies: Dependencies) -> Source:
         function, settings = self._function, self._settings

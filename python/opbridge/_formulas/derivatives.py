@@ -29,6 +29,10 @@ def _picked(mask: Iterable[bool], items: Iterable[Any]) -> list[Any]:
     return [item for flag, item in zip(mask, items, strict=True) if flag]
 
 
+def _has_tangent(x: Tensor) -> bool:
+    return forward_ad.unpack_dual(x).tangent is not None
+
+
 def nodes_between(results: Iterable[Tensor | None], ends: Iterable[Tensor | None]) -> list[Any]:
     seen = {None, *(x.grad_fn for x in ends if x is not None)}
     found: list[Any] = list({y.grad_fn for y in results if y is not None} - seen)
@@ -68,7 +72,7 @@ def _pull_back(
         return _picked(counts, results)
 
     # Only torch.func can differentiate inside its own transforms, or keep a tangent.
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if torch._C._are_functorch_transforms_active() or any(map(_has_tangent, primals)):
         zero = primals[0].new_zeros(())  # It takes no function without a result.
         pull = torch.func.vjp(lambda *leaves: [*seeded(*leaves), zero], *primals)[1]
         grads: Tensors = pull([*seeds, zero])
@@ -93,6 +97,29 @@ def reverse(name: str, function: Function, wanted: Mask) -> Function:
             return function(_spread(wanted, primals, inputs), scalars), seeds
 
         return _spread(wanted, _pull_back(name, call, _picked(wanted, inputs), tensors))
+
+    return run
+
+
+def with_gradients(name: str, function: Function, wanted: Mask, seeded: Mask) -> Function:
+    """Gives the results, a stand-in for the seed of each, and the gradients. Only for tracing."""
+
+    def run(tensors: Tensors, scalars: Sequence[Any]) -> Tensors:
+        made: list[Tensor | None] = []
+
+        def call(*primals: Tensor) -> tuple[Tensors, Tensors]:
+            results = function(_spread(wanted, primals, tensors), scalars)
+            blanks = (
+                torch.empty(y.shape, dtype=y.dtype, device=y.device)
+                for y in _picked(seeded, results)
+            )
+            made.extend(
+                [*(y if y is None else y.detach() for y in results), *_spread(seeded, blanks)]
+            )
+            return results, made[len(results) :]
+
+        grads = _pull_back(name, call, _picked(wanted, tensors), tensors)
+        return [*made, *_spread(wanted, grads)]
 
     return run
 

@@ -1,6 +1,6 @@
 """Makes a graph take its free floats as 0-dim tensors, so that one kernel serves all their values.
 
-    y = mul(x, 2 * k)      becomes      y = mul(x, to(twice_k, float32))
+    y = mul(x, 2 * k)      becomes      y = mul(x, twice_k)
 
 The caller computes ``2 * k`` in float64, as Python would. A float that an op takes in no other way
 than as a number is fixed to its value, and the trace then holds for that value alone.
@@ -116,19 +116,21 @@ class FloatInputs:
     def _tensor(self, operand: Any, dtype: torch.dtype) -> fx.Node:
         value = operand.meta["val"] if isinstance(operand, fx.Node) else operand
         if isinstance(value, torch.SymFloat):
-            operand = self._input(expression(value))
+            operand = self._input(expression(value), torch.promote_types(dtype, torch.float32))
         elif not isinstance(value, Tensor):
             return self._call(aten.scalar_tensor.default, operand, dtype=dtype, device=self._device)
         return self._converted(operand, dtype)
 
-    def _input(self, term: Any) -> fx.Node:
-        if term not in self._nodes:
+    def _input(self, term: Any, dtype: torch.dtype) -> fx.Node:
+        if (term, dtype) not in self._nodes:
             tokens = self._symbols.tokens(term)
             with self._graph.inserting_before(None):
-                node = self._nodes[term] = self._graph.placeholder(f"float_{len(self._nodes)}")
-            node.meta["val"] = torch.empty((), dtype=torch.float64, device=self._device)
+                node = self._nodes[term, dtype] = self._graph.placeholder(
+                    f"float_{len(self._nodes)}"
+                )
+            node.meta["val"] = torch.empty((), dtype=dtype, device=self._device)
             self.tokens[node] = tokens
-        return self._nodes[term]
+        return self._nodes[term, dtype]
 
     def _like(self, result: fx.Node, old: fx.Node) -> fx.Node:
         """Later views count on the old strides."""

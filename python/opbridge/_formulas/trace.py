@@ -8,7 +8,7 @@ from opbridge import _native
 #: A number in postfix order, as ``formulas/arithmetic.h`` reads it.
 Tokens = list[float | str]
 #: In the order of ``Formula::Trace::Argument::Kind``.
-TENSOR, INT, FLOAT = range(3)
+TENSOR, INT, FLOAT32, FLOAT64 = range(4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Trace:
     graph: _native.Graph | None = None
     arguments: Sequence[tuple[int, Tokens]] = ()
     results: Sequence[int | None] = ()
+    companion: object = None
 
 
 def captured_tensor(op: str, which: str) -> RuntimeError:
