@@ -16,7 +16,7 @@ double modulo(double a, double b) {
 
 double size_of(const Operands& operands, double tensor, double axis) {
   return static_cast<double>(
-      operands.tensors[static_cast<std::size_t>(tensor)].size(static_cast<std::int64_t>(axis)));
+      operands.tensors[static_cast<std::size_t>(tensor)].sizes()[static_cast<std::size_t>(axis)]);
 }
 
 double scalar_of(const Operands& operands, double /*unused*/, double position) {

@@ -31,24 +31,54 @@ bool serves(const Formula::Trace& trace, const Operands& operands) {
   });
 }
 
-at::Tensor as_tensor(Formula::Trace::Argument::Kind kind, double value, c10::Device device) {
-  if (kind == Formula::Trace::Argument::Kind::kInt) {
+/// The tensors that stand for one run's numbers. Each thread keeps the CPU's floats for its next
+/// run, since allocating one takes a tenth of a small call.
+class Numbers {
+ public:
+  using Kind = Formula::Trace::Argument::Kind;
+
+  Numbers(std::size_t most, c10::Device device) : device_(device) { made_.reserve(most); }
+  Numbers(const Numbers&) = delete;
+  Numbers& operator=(const Numbers&) = delete;
+  ~Numbers() {
+    for (at::Tensor& tensor : made_) {
+      if (tensor.dim() == 0 && tensor.is_cpu())
+        spare(tensor.scalar_type()).push_back(std::move(tensor));
+    }
+  }
+
+  const at::Tensor& add(Kind kind, double value) {
+    if (kind == Kind::kFloat32) return add_float(static_cast<float>(value), c10::kFloat);
+    if (kind == Kind::kFloat64) return add_float(value, c10::kDouble);
     const auto number = static_cast<std::int64_t>(value);
-    return allocate_tensor({std::max(number, 0L), std::max(-number, 0L), 0}, {}, c10::kByte,
-                           c10::kCPU);
+    return made_.emplace_back(allocate_tensor({std::max(number, 0L), std::max(-number, 0L), 0}, {},
+                                              c10::kByte, c10::kCPU));
   }
-  const bool is_wide = kind == Formula::Trace::Argument::Kind::kFloat64;
-  at::Tensor tensor = allocate_tensor({}, {}, is_wide ? c10::kDouble : c10::kFloat, device);
-  if (!device.is_cpu()) {
+
+ private:
+  using Spare = c10::SmallVector<at::Tensor, 8>;
+
+  static Spare& spare(c10::ScalarType dtype) {
+    thread_local std::array<Spare, 2> kept;
+    return kept[dtype == c10::kDouble ? 1 : 0];
+  }
+
+  template <class Real>
+  const at::Tensor& add_float(Real value, c10::ScalarType dtype) {
+    const bool is_spare = device_.is_cpu() && !spare(dtype).empty();
+    const at::Tensor& tensor = made_.emplace_back(
+        is_spare ? spare(dtype).pop_back_val() : allocate_tensor({}, {}, dtype, device_));
+    if (device_.is_cpu()) {
+      *static_cast<Real*>(tensor.mutable_data_ptr()) = value;
+      return tensor;
+    }
     const BelowAutograd below;
-    tensor.fill_(is_wide ? value : static_cast<float>(value));
-  } else if (is_wide) {
-    *tensor.mutable_data_ptr<double>() = value;
-  } else {
-    *tensor.mutable_data_ptr<float>() = static_cast<float>(value);
+    return tensor.fill_(value);
   }
-  return tensor;
-}
+
+  c10::Device device_;
+  c10::SmallVector<at::Tensor, 8> made_;
+};
 
 /// Empty if Python would have met a number that is not finite.
 std::optional<Results> run_trace(const Formula::Trace& trace, const Operands& operands) {
@@ -56,15 +86,14 @@ std::optional<Results> run_trace(const Formula::Trace& trace, const Operands& op
   for (const at::Tensor& tensor : operands.tensors) {
     if (tensor.defined() && tensor.is_cuda()) device = tensor.device();
   }
-  c10::SmallVector<at::Tensor, 8> numbers;
-  numbers.reserve(trace.arguments.size());
+  Numbers numbers(trace.arguments.size(), device);
   c10::SmallVector<const at::Tensor*, 16> arguments;
   for (const auto& [kind, arithmetic] : trace.arguments) {
     const double value = arithmetic.evaluate(operands);
     if (std::isnan(value)) return std::nullopt;
     arguments.push_back(kind == Formula::Trace::Argument::Kind::kTensor
                             ? &operands.tensors[static_cast<std::size_t>(value)]
-                            : &numbers.emplace_back(as_tensor(kind, value, device)));
+                            : &numbers.add(kind, value));
   }
   GraphOutputs outputs = trace.graph->run(arguments);
   Results results;

@@ -123,7 +123,7 @@ class Writer {
   void write_elements(int sweep, bool is_tail) {
     terms_.begin_vector(sweep, is_tail);
     for (const Fused::Access& next : schedule_.read_ahead) {
-      if (sweep == 1 && !is_tail)
+      if (sweep == (schedule_.is_tiled ? 0 : 1) && !is_tail)
         code_.line("__builtin_prefetch(", sizes_.address(next, {}), ", 0, 2);");
     }
     for (const TermId at : reductions_of(sweep)) {

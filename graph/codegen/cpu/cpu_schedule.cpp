@@ -84,7 +84,7 @@ CpuSchedule::CpuSchedule(const Fused& work, int vector_bytes)
   choose_lanes(vector_bytes);
   choose_items();
   if (!is_tiled) choose_held_values();
-  if (!is_tiled && sweeps.count > 1) choose_read_ahead();
+  if (is_tiled || sweeps.count > 1) choose_read_ahead();
   cost = 2 * std::ssize(fused.stores);
   for (TermId at = 0; at < forms.size(); ++at) cost += cost_of(at);
 }
@@ -188,19 +188,25 @@ std::int64_t CpuSchedule::cost_of(TermId term) const {
 }
 
 void CpuSchedule::choose_read_ahead() {
-  const auto last_kept = std::find(fused.reduced.rbegin(), fused.reduced.rend(), false);
-  if (last_kept == fused.reduced.rend() || product(fused.domain).typical() < kCachedElements ||
-      row_size.typical() > kCachedElements / 2) {
+  // The axis that moves next: a kept one after a row, and a reduced one after a tile's piece.
+  const auto next_axis = std::find(fused.reduced.rbegin(), fused.reduced.rend(), is_tiled);
+  if (next_axis == fused.reduced.rend() || product(fused.domain).typical() < kCachedElements ||
+      (is_tiled ? fused.domain.back().typical() <= 256
+                : row_size.typical() > kCachedElements / 2)) {
     return;
   }
-  const auto axis = fused.reduced.rend() - last_kept - 1;
-  for (const Fused::Term& term : fused.terms) {
-    if (term.kind != Kind::kLoad) continue;
-    Fused::Access next = term.accesses[0];
+  const auto axis = fused.reduced.rend() - next_axis - 1;
+  const auto add = [&](Fused::Access next) {
     const Sizes& strides = next.index.strides;
-    if (!next.index.terms.empty() || strides.back() != 1 || strides[axis] == 0) continue;
-    next.index.offset = next.index.offset + strides[axis];
+    if (!next.index.terms.empty() || strides.back() != 1 || strides[axis] == 0) return;
+    next.index.offset = next.index.offset + strides[axis] * (is_tiled ? 2 : 1);
     read_ahead.push_back(std::move(next));
+  };
+  for (const Fused::Term& term : fused.terms) {
+    if (term.kind == Kind::kLoad) add(term.accesses[0]);
+  }
+  for (const Fused::Store& store : fused.stores) {
+    if (is_tiled) add(store.access);
   }
 }
 

@@ -77,6 +77,7 @@ struct CpuSchedule {
   /// For each term that is held in an array for later sweeps, the sweep that computes it.
   std::map<TermId, int> held;
   /// The second sweep finds its row in the cache, and meanwhile asks memory for these of the next.
+  /// A tile asks for its pieces of later rows, which lie too far apart for the processor to guess.
   std::vector<Fused::Access> read_ahead;
   /// In vector instructions, for each vector of the domain.
   std::int64_t cost = 0;

@@ -54,7 +54,9 @@ def _convert(x: Tensor, dtype: torch.dtype) -> Any:
 
 def _fill(x: Tensor, value: Any) -> Any:
     """It does not read ``x``, which is often the result of an ``empty`` that would be a step."""
-    return x.new_full(x.shape, value) if x.is_contiguous() else NotImplemented
+    if not x.is_contiguous():
+        return NotImplemented
+    return torch.full(x.shape, value, dtype=x.dtype, device=x.device)
 
 
 def _var_mean(

@@ -106,7 +106,9 @@ class Symbols:
     def conditions(self) -> list[Tokens]:
         """Under these, the function takes the branches that it took, and its shapes agree."""
         conditions = list(self._fixed)
-        for term in dict.fromkeys(self._assumptions()):
+        for term in dict.fromkeys(
+            each.canonical if each.is_Relational else each for each in self._assumptions()
+        ):
             if term is sympy.true or not term.free_symbols <= self._readings.keys():
                 continue
             try:
@@ -124,7 +126,8 @@ class Symbols:
         for symbol in self._readings:
             yield sympy.Eq(symbol, self._env.replace(symbol))
             bounds = self._env.var_to_range[symbol]
-            if bounds.lower.is_Integer or bounds.lower.is_Float:
+            is_in_key = self._readings[symbol][0][-1] == "size" and bounds.lower == 2
+            if (bounds.lower.is_Integer or bounds.lower.is_Float) and not is_in_key:
                 yield sympy.Ge(symbol, bounds.lower, evaluate=False)
             if bounds.upper.is_Integer or bounds.upper.is_Float:
                 yield sympy.Le(symbol, bounds.upper, evaluate=False)
