@@ -137,7 +137,7 @@ def test_a_frozen_graph_with_weights_asks_to_be_compiled_again():
         net(torch.ones(2))
 
 
-def test_the_disk_cache_knows_the_formula(tmp_path):
+def test_the_disk_cache_knows_the_formula():
     code = """
         import sys, opbridge, torch
         SCALE = float(sys.argv[1])

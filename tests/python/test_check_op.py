@@ -292,7 +292,7 @@ def test_the_report(broken):
         "  devices        cpu",
         "  dtypes         float16, float32, int8",
         "  derivatives    order 1 for x",
-        "  memory guards  tensors and workspaces of compiled kernels",
+        "  memory guards  tensors and workspaces of kernels",
         "  rowwise        checked",
         "  opcheck        cpu",
         "  skipped        derivatives of order 2: there is no broken::twice_backward_backward",

@@ -29,6 +29,12 @@ def test_the_demo_learns_with_the_loss_curve_of_pytorch():
     assert float(re.search(r"at most (\S+)\.", output)[1]) < 1e-3
 
 
+def test_the_force_field_learns(tmp_path):
+    output = run_example("force_field.py", "--steps", "400", "--plot", tmp_path / "fit.png")
+    assert float(re.search(r"forces is (\S+)%", output)[1]) < 15
+    assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
+
+
 def download_or_skip(model):
     hub = pytest.importorskip("huggingface_hub")
     try:
@@ -72,7 +78,7 @@ def test_the_swapped_layers_follow_the_positions_of_each_row(monkeypatch):
     torch.testing.assert_close(run(), expected, rtol=1e-4, atol=1e-4)
 
 
-def test_the_readme_opens_with_the_example():
+def test_the_readme_shows_the_example():
     assert (ROOT / "examples/softplus/softplus.cpp").read_text() in (ROOT / "README.md").read_text()
 
 

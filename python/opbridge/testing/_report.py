@@ -35,7 +35,7 @@ class Report:
             ("devices", ", ".join(self.devices)),
             ("dtypes", ", ".join(self.dtypes)),
             ("derivatives", "; ".join(orders)),
-            ("memory guards", f"{' and '.join(self.memory_guards)} of compiled kernels"),
+            ("memory guards", f"{' and '.join(self.memory_guards)} of kernels"),
             ("rowwise", "checked" if self.rowwise else ""),
             ("opcheck", ", ".join(self.opcheck)),
             *(("skipped", f"{what}: {why}") for what, why in self.skipped),
