@@ -136,7 +136,7 @@ def time_first_call(name: str) -> None:
     """Prints seconds. PyTorch's tracer and compilers are imported, but have not run."""
     import torch._inductor.compile_fx
 
-    given = inputs(64, 64)
+    given: list[Any] = inputs(64, 64)
     start = time.perf_counter()
     result = (gated_op() if name == "a formula" else torch.compile(gated))(*given)
     print(time.perf_counter() - start)

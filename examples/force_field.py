@@ -107,9 +107,8 @@ def main() -> None:
     with torch.no_grad():
         predicted = list(net(positions))
     for name, x, y in zip(("energies", "forces"), true, predicted, strict=True):
-        print(
-            f"The error of the {name} is {(x - y).square().mean().sqrt() / x.std():.1%} of their spread."
-        )
+        error = (x - y).square().mean().sqrt() / x.std()
+        print(f"The error of the {name} is {error:.1%} of their spread.")
     plot(options.plot, losses, true, predicted)
     print(f"The plot is in {options.plot}.")
 

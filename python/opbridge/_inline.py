@@ -1,4 +1,4 @@
-"""Building a kernel module from text, with the compiler's messages pointing into the user's file."""
+"""Builds a kernel module from text, and points the compiler's messages into the user's file."""
 
 import linecache
 import re

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage
 
 #: ``order``, the axes of a dense tensor from outermost to innermost, or else ``strides``. It may
@@ -40,3 +41,10 @@ def has_layout(tensor: Tensor, layout: Layout) -> bool:
     if "strides" in layout:
         return bool(list(tensor.stride()) == layout["strides"])
     return tensor.dim() == len(layout["order"]) and tensor.permute(layout["order"]).is_contiguous()
+
+
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    """Whether they have one storage, also inside the wrappers of torch.func."""
+    a, b = torch.func.debug_unwrap(a), torch.func.debug_unwrap(b)
+    has_storage = torch._C._has_storage(a) and torch._C._has_storage(b)
+    return a is b or (has_storage and torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]

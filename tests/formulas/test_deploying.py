@@ -1,5 +1,6 @@
 """Formulas under compilers, in bundles, in ONNX, and redefined."""
 
+import json
 import types
 
 import pytest
@@ -34,8 +35,11 @@ def test_a_bundle_has_one_kernel_and_needs_none_of_its_python(tmp_path):
     net = opbridge.compile(ours, x)
     assert len(net.profile(x).nodes) == 1
     net.save(tmp_path / "wave.opb")
-    code = "import sys, opbridge, torch; print(opbridge.load_graph(sys.argv[1])(torch.arange(4.0)).tolist())"
-    assert_close(torch.tensor(eval(run_python(code, tmp_path / "wave.opb"))), theirs(x))
+    code = """
+        import sys, opbridge, torch
+        print(opbridge.load_graph(sys.argv[1])(torch.arange(4.0)).tolist())
+    """
+    assert_close(torch.tensor(json.loads(run_python(code, tmp_path / "wave.opb"))), theirs(x))
 
 
 def test_the_backend_trains_through_it_with_free_sizes():

@@ -63,7 +63,8 @@ def test_another_device_joins_the_op():
 
 def test_every_kind_of_parameter():
     @opbridge.kernel(
-        "(total: mut T[N], xs: list T[*], bias: T[N]?, mode: {add, sub}, window: int[2] = 1) -> (count: zeros int64[])",
+        "(total: mut T[N], xs: list T[*], bias: T[N]?, mode: {add, sub}, window: int[2] = 1)"
+        " -> (count: zeros int64[])",
         namespace=fresh_namespace(),
     )
     def gather_(total, xs, bias, mode, window, count):
@@ -152,7 +153,8 @@ def softmax(x, y):
 softmax.formula(lambda x: x.softmax(-1))
 x = torch.randn(5, 3, 2, device=device).transpose(0, 2)
 torch.testing.assert_close(softmax(x), x.softmax(-1))
-torch.testing.assert_close(torch.func.jacrev(softmax)(x[0]), torch.func.jacrev(torch.softmax)(x[0], -1))
+jacrev = torch.func.jacrev
+torch.testing.assert_close(jacrev(softmax)(x[0]), jacrev(torch.softmax)(x[0], -1))
 """
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -84,7 +84,7 @@ def _compile_module(
         ways = (None, None) if freeze and has_state else (ModelState(recorder), again)
         net._watched.formulas = Redefinitions(name, formulas, arguments, *ways)
         net._watch(net._watched)
-    return net
+    return cast(nn.Module, net)
 
 
 def _signature(module: nn.Module) -> inspect.Signature:

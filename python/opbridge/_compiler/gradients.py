@@ -50,7 +50,7 @@ class _Replayed(Wrapper):
     def open(self, tensors: Tensors, scalars: Sequence[Any], known: Tensors) -> Tensors:
         """PyTorch's own ops may draw otherwise than a graph, so a mode sees neither pass."""
         raise RuntimeError(
-            f"{self.inner.settings.name}: it draws random numbers, and so has no derivative under a "
+            f"{self.inner.settings.name}: it draws random numbers, so it has no derivative under a "
             "dispatch mode or for a tensor subclass. Use torch.compile, or compile it in eval mode."
         )
 

@@ -97,8 +97,8 @@ class ModelFunction:
         ]
         self._digest = Captures(self._model).digest
 
-    def __call__(self, tensors: Tensors, scalars: Sequence[Any]) -> list[Tensor]:
-        """Takes the graph's inputs and then its weights. Gives the tensors in the model's result."""
+    def __call__(self, tensors: Tensors, scalars: Sequence[Any]) -> Tensors:
+        """Takes the graph's inputs and then its weights. Gives the result's tensors."""
         tensor, scalar = iter(tensors), iter(scalars)
         leaves = dict(self._constants)
         with self._state.restored(), torch.enable_grad():
@@ -122,8 +122,8 @@ class ModelFunction:
     def _check_unchanged(self) -> None:
         if Captures(self._model).digest != self._digest:
             raise RuntimeError(
-                f"{self._name}: a global or an object that the model reads has changed since it was "
-                "compiled, so a derivative would not match its graph. Compile it again."
+                f"{self._name}: a global or an object that the model reads has changed since it "
+                "was compiled, so a derivative would not match its graph. Compile it again."
             )
 
     def _check_reached(
@@ -133,7 +133,7 @@ class ModelFunction:
             leaf = getattr(node, "variable", None)
             if stand_ins.get(id(leaf), leaf) is not leaf:
                 raise RuntimeError(
-                    f"{self._name}: it passes a parameter that it holds in a closure or a container "
+                    f"{self._name}: it passes a parameter that it holds in a closure or a list "
                     "to an autograd.Function, where its gradient would be lost. Make it a module's."
                 )
 

@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 
 from opbridge._compiler.model_function import ModelState
 from opbridge._formulas.dependencies import Dependencies
+from opbridge._layouts import span
 from opbridge._model_watch import Table, follow_formulas
 
 
@@ -22,7 +23,7 @@ class _Blank:
     def tensor(self) -> Tensor:
         like = self._like
         x = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=self._device)
-        x.untyped_storage().fill_(0)
+        x.as_strided([span(x)], [1]).zero_()
         return x.requires_grad_(self._requires_grad)
 
 

@@ -11,6 +11,7 @@ from opbridge._compiler.aliasing import refuse_shared_memory
 from opbridge._compiler.split import number_as_tensor
 from opbridge._convention import Convention
 from opbridge._graph import GraphModule, add_weight, find_weights, write_back
+from opbridge._layouts import shares_memory
 from opbridge._library import StrPath
 from opbridge._model_watch import ModelWatch, follow_formulas
 
@@ -157,7 +158,7 @@ class SplitModule(nn.Module):
 
 def _is_among(result: Any, given: Sequence[Any]) -> bool:
     tensors = (x for x in given if isinstance(x, Tensor))
-    return isinstance(result, Tensor) and any(torch._C._is_alias_of(result, x) for x in tensors)  # type: ignore[attr-defined]
+    return isinstance(result, Tensor) and any(shares_memory(result, x) for x in tensors)
 
 
 def _reading(value: Any, reading: tuple[Any, ...] | None) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from opbridge._formulas.derivatives import DERIVATIONS, Function, Mask, Tensors, reverse
 from opbridge._formulas.source import Source, Wrapper
+from opbridge._formulas.trace import Trace
 
 
 class Declared(Wrapper):
@@ -18,9 +19,9 @@ class Declared(Wrapper):
         self._declared = Source(declared, inner.settings, inner.dependencies)
         self._order, self._most = order, most
 
-    def trace(self, tensors: Tensors, scalars: Sequence[Any]) -> Any:
+    def trace(self, tensors: Tensors, scalars: Sequence[Any]) -> Trace:
         """Native code has tried the declared forward and backward already."""
-        return (self.inner if self._order < 2 else super()).trace(tensors, scalars)
+        return self.inner.trace(tensors, scalars) if self._order < 2 else Trace()
 
     def run(self, tensors: Tensors, scalars: Sequence[Any]) -> Tensors:
         if self._order < 2:

@@ -17,9 +17,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def formula(signature: str, *, namespace: str) -> Callable[[Callable[..., Any]], Op]:
     """Make an op of a function that is written with PyTorch's ops.
 
-    The function takes the signature's parameters in order, and returns its outputs. It is traced and
-    compiled when it is first needed, and so is each of its derivatives. The op has the function's
-    name, unless the signature starts with one.
+    The function takes the signature's parameters in order, and returns its outputs. It is traced
+    and compiled when it is first needed, and so is each of its derivatives. The op has the
+    function's name, unless the signature starts with one.
     """
     _check_is_text("formula", signature)
 
@@ -40,8 +40,8 @@ def kernel(
 ) -> Callable[[Callable[..., Any]], Op]:
     """Make an op of a function that fills its outputs, such as one that launches a Triton kernel.
 
-    The function takes the signature's parameters, and then its outputs. It sees ``...`` as one axis.
-    A kernel for the other device joins the same op, and one named ``<op>_backward`` is its backward.
+    The function takes the signature's parameters, and then its outputs. It sees ``...`` as one
+    axis. A kernel for the other device joins the same op, and ``<op>_backward`` is its backward.
     """
     _check_is_text("kernel", signature)
     if device not in ("cpu", "cuda"):

@@ -78,8 +78,8 @@ class Dependencies:
     def check_before_derivative(self, name: str) -> None:
         if not self.are_current():
             raise RuntimeError(
-                f"{name}: a formula, or something that it reads, has changed since the forward ran, "
-                "so the derivative would not match. Run the forward again."
+                f"{name}: a formula, or something that it reads, has changed since the forward "
+                "ran, so the derivative would not match. Run the forward again."
             )
 
     def has_ops(self) -> bool:

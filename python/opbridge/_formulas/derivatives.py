@@ -135,7 +135,7 @@ def forward(name: str, function: Function, moving: Mask) -> Function:
         for node in nodes_between(results, tensors):
             if isinstance(node, BackwardCFunction):
                 raise RuntimeError(
-                    f"{name}: forward mode cannot pass through {node.name()}, of a custom "
+                    f"{name}: forward mode cannot pass through {type(node).__name__}, of a custom "
                     "autograd.Function. Use reverse mode, or write that step with PyTorch's ops."
                 )
         return results

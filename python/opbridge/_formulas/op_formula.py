@@ -82,7 +82,7 @@ class OpFormula:
             fresh = OpFormula(self._op, self._function)
             fresh.install(is_news=False)
             return fresh._open(args, kwargs)
-        if not (is_recorded() or (torch.jit.is_tracing() and _is_for_onnx())):
+        if not (is_recorded() or (torch._C._is_tracing() and _is_for_onnx())):
             if self._name in _functions and torch.compiler.is_compiling():
                 self._dependencies.captures()
                 self._dependencies.guard_compiled_caller()

@@ -1,6 +1,7 @@
 """A user's formula, held to its op's signature."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from opbridge._formulas.dependencies import Dependencies
 from opbridge._formulas.derivatives import Tensors
 from opbridge._formulas.parameters import Parameter, assemble, parameters_of
 from opbridge._formulas.trace import captured_tensor
+from opbridge._layouts import shares_memory
 from opbridge._modes import without_autocast
 
 #: A shape, strides unless it is compact, and a dtype.
@@ -55,7 +57,7 @@ class OpFunction:
     def reference(self, values: Sequence[Any]) -> Any:
         """For tensors that may be wider than the signature's dtypes."""
         narrowed = [
-            _each(lambda x, name=each.dtype: x.to(getattr(torch, name)), x) if each.dtype else x
+            _each(operator.methodcaller("to", getattr(torch, each.dtype)), x) if each.dtype else x
             for each, x in zip(self.inputs, values, strict=True)
         ]
         pairs = zip(values, _native.prepare_call(self._op, narrowed)[0], strict=True)
@@ -88,7 +90,7 @@ class OpFunction:
         versions = [
             (each, x, x._version)
             for each, x in named
-            if not (x.is_inference() or any(_shares_memory(x, other) for other in written))
+            if not (x.is_inference() or any(shares_memory(x, other) for other in written))
         ]
         yield
         for parameter, x, version in versions:
@@ -142,18 +144,9 @@ def _describe(dtype: torch.dtype, shape: Sequence[Any]) -> str:
     return f"{str(dtype).removeprefix('torch.')}[{', '.join(map(str, sizes))}]"
 
 
-def _shares_memory(a: Tensor, b: Tensor) -> bool:
-    while torch._C._functorch.is_functorch_wrapped_tensor(a):
-        a = torch._C._functorch.get_unwrapped(a)
-    while torch._C._functorch.is_functorch_wrapped_tensor(b):
-        b = torch._C._functorch.get_unwrapped(b)
-    has_storage = torch._C._has_storage(a) and torch._C._has_storage(b)
-    return a is b or (has_storage and torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
-
-
 def _laid_out(y: Tensor, output: Parameter, form: Form, taken: Sequence[Any]) -> Tensor:
     y = y.detach() if output.nograd else y
-    if any(_shares_memory(y, x) for x in _tensors(taken)):
+    if any(shares_memory(y, x) for x in _tensors(taken)):
         y = y.clone()
     if not form[1]:
         return y.contiguous()

@@ -13,11 +13,11 @@ from opbridge._compiler.roles import Role, Roles
 
 aten = torch.ops.aten
 #: Each takes less time than reading its result from memory would.
-_CHEAP = frozenset(
-    getattr(aten, name)
-    for name in """_to_copy abs add arange clamp clone eq full full_like ge gt le lt mul ne neg new_ones
-    new_zeros ones ones_like relu rsub scalar_tensor sub where zeros zeros_like""".split()  # noqa: SIM905
-)
+_CHEAP_NAMES = """
+    _to_copy abs add arange clamp clone eq full full_like ge gt le lt mul ne neg new_ones new_zeros
+    ones ones_like relu rsub scalar_tensor sub where zeros zeros_like
+"""
+_CHEAP = frozenset(getattr(aten, name) for name in _CHEAP_NAMES.split())
 
 
 def _operands(node: fx.Node, roles: Roles) -> list[fx.Node]:

@@ -1,4 +1,4 @@
-"""A user's Python kernel, with checks for the two ways in which one leaves its outputs unwritten."""
+"""A user's Python kernel, with checks for the usual ways of leaving its outputs unwritten."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from opbridge._formulas.parameters import Parameter
+from opbridge._layouts import shares_memory
 
 
 def checked_kernel(
@@ -57,8 +58,7 @@ def _check_returned(op: str, returned: Any, written: Sequence[Any]) -> None:
     tensors = [y for each in written for y in (each if isinstance(each, list) else [each])]
     for value in returned if isinstance(returned, tuple | list) else [returned]:
         if isinstance(value, Tensor) and not any(
-            y is not None and torch._C._is_alias_of(value, y)
-            for y in tensors  # type: ignore[attr-defined]
+            shares_memory(value, y) for y in tensors if y is not None
         ):
             raise RuntimeError(
                 f"{op}: its kernel returns a new tensor, which would be lost. Write the outputs "

@@ -1,4 +1,4 @@
-"""The symbols that stand for a call's sizes and scalars in one trace, and what it assumed of them."""
+"""The symbols for a call's sizes and scalars in one trace, and what that assumed of them."""
 
 import math
 from collections.abc import Iterator

@@ -49,8 +49,11 @@ class TracedGraph:
         return self._compile(importer, self._outputs, len(writes), {}, self._symbols.conditions())
 
     def both_passes(self, count: int) -> tuple[Trace, Trace]:
-        """For ``count`` results, as many seeds, and the gradients. The forward gives the results and
-        what it keeps. The backward takes the tensors, what was kept, and the seeds."""
+        """For ``count`` results, as many seeds, and the gradients.
+
+        The forward gives the results and what it keeps. The backward takes the tensors, what was
+        kept, and the seeds.
+        """
         results, seeds, grads = (
             self._outputs[:count],
             self._outputs[count : 2 * count],
