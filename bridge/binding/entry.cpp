@@ -199,6 +199,13 @@ PyObject* watch(PyObject* self, PyObject* tables) {
   END_HANDLE_TH_ERRORS
 }
 
+PyObject* is_watch_unchanged(PyObject* self, PyObject* /*unused*/) {
+  HANDLE_TH_ERRORS
+  const auto& watched = reinterpret_cast<Entry*>(self)->target->watched;
+  return PyBool_FromLong(std::ranges::all_of(watched, is_unchanged) ? 1 : 0);
+  END_HANDLE_TH_ERRORS
+}
+
 /// Dynamo inlines the `__call__` that it finds in the type's dictionary, while CPython uses the C
 /// slot. An ordinary assignment would replace the slot too.
 PyObject* set_traced_call(PyObject* type, PyObject* function) {
@@ -216,8 +223,10 @@ bool add_op_type(PyObject* module) {
       {"__dictoffset__", T_PYSSIZET, offsetof(Entry, attributes), READONLY, nullptr},
       {}};
   static PyGetSetDef properties[] = {{"__dict__", PyObject_GenericGetDict}, {}};
-  static PyMethodDef methods[] = {
-      {"_set_traced_call", set_traced_call, METH_O | METH_CLASS}, {"_watch", watch, METH_O}, {}};
+  static PyMethodDef methods[] = {{"_set_traced_call", set_traced_call, METH_O | METH_CLASS},
+                                  {"_watch", watch, METH_O},
+                                  {"_is_unchanged", is_watch_unchanged, METH_NOARGS},
+                                  {}};
   static PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
                                 {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
                                 {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},

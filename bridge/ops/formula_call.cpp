@@ -49,7 +49,7 @@ void check_result(const Invocation& call, const RealCall& bound, const Parameter
          result.sizes(), ", which no longer fits the signature. Define the formula again.");
 }
 
-at::Tensor placed(const Invocation& call, const Parameter& output, at::Tensor result,
+at::Tensor placed(const Invocation& call, const Parameter& output, const at::Tensor& result,
                   const at::Tensor& given) {
   const BelowAutograd below;
   if (given.defined() && given.sizes() != result.sizes()) {
@@ -98,11 +98,12 @@ void run_formula(const Invocation& call, const RealCall& bound,
   Results results(call.outputs().size());
   for (std::size_t index = 0, next = 0; index < results.size(); ++index) {
     const Parameter& output = call.outputs()[index];
-    if (output.saved || !(results[index] = std::move(computed[next++])).defined()) continue;
+    if (!output.saved) results[index] = std::move(computed[next++]);
+    if (!results[index].defined()) continue;
     check_result(call, bound, output, results[index]);
     const at::Tensor given = index < outputs.size() ? outputs[index] : at::Tensor();
     if (given.defined() || output.like)
-      results[index] = placed(call, output, std::move(results[index]), given);
+      results[index] = placed(call, output, results[index], given);
   }
   call.finish(results);
 }

@@ -30,7 +30,7 @@ class TorchFramework final : public Framework {
 
   [[nodiscard]] std::optional<OpSource> source_of(const std::string& op) const override {
     const Definition* definition = find_definition(op);
-    if (definition == nullptr) return std::nullopt;
+    if (definition == nullptr || !definition->module) return std::nullopt;
     if (definition->module->manifest()) return OpSource{definition->module};
     const Signature& signature = definition->signature;
     return OpSource{definition->module, OpTexts{{signature.name, signature.text}}};

@@ -7,14 +7,17 @@ import torch
 from torch._C import DispatchKey, _TorchDispatchModeKey
 
 _DEVICES = ("cpu", "cuda")
+_PROXY, _FUNCTIONAL = _TorchDispatchModeKey.PROXY, _TorchDispatchModeKey.FUNCTIONAL
+_PRE_DISPATCH = DispatchKey.PreDispatch
 
 
 def is_recorded() -> bool:
     """Whether calls go into a graph. AOTAutograd's first pass counts, since it must agree."""
-    modes = _TorchDispatchModeKey.PROXY, _TorchDispatchModeKey.FUNCTIONAL
-    return any(
-        torch._C._get_dispatch_mode(mode) is not None for mode in modes
-    ) or torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
+    return (
+        torch._C._get_dispatch_mode(_PROXY) is not None
+        or torch._C._get_dispatch_mode(_FUNCTIONAL) is not None
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
 
 
 def autocast_dtypes() -> dict[str, torch.dtype]:

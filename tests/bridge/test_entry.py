@@ -4,30 +4,19 @@ import copy
 import inspect
 import pickle
 import pydoc
-import sys
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from support import ROOT, run_python
-
-
-def python_frames(work):
-    frames = []
-    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
-    try:
-        work()
-    finally:
-        sys.setprofile(None)
-    return frames[1:]
+from support import ROOT, python_calls, run_python
 
 
 def test_plain_calls_run_no_python(calculus):
     x, bias = torch.ones(2), torch.nn.Parameter(torch.ones(2))
-    assert python_frames(lambda: calculus.affine(x, bias, scale=3)) == []
-    assert python_frames(lambda: calculus.affine(x.as_subclass(Subclass))) != []
+    assert python_calls(lambda: calculus.affine(x, bias, scale=3)) == []
+    assert python_calls(lambda: calculus.affine(x.as_subclass(Subclass))) != []
 
 
 class Subclass(torch.Tensor):

@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 
 import opbridge
-from support import built_module, compiled, fresh_namespace
-from support.formulas import assert_same_derivatives, derivatives, doubles, python_calls
+from support import built_module, compiled, fresh_namespace, python_calls
+from support.formulas import assert_same_derivatives, derivatives, doubles
 
 
 def test_it_supplies_dtypes_and_returns_the_function(calculus):

@@ -9,7 +9,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.testing import assert_close
 
 import opbridge
-from support import compiled, fresh_namespace, run_python
+from support import compiled, fresh_namespace, python_calls, run_python
 from support.formulas import UNARY, formula
 
 
@@ -130,6 +130,26 @@ def test_globals_closures_and_helpers_are_followed(monkeypatch):
     assert op(x)[0] == 0
     with pytest.raises(RuntimeError, match="has changed since the forward ran"):
         pending.sum().backward()
+
+
+def test_attributes_and_sets_are_followed_and_a_harmless_change_costs_one_call():
+    class Settings:
+        scale = 2.0
+
+    settings, flags, x = Settings(), {"plain"}, torch.ones(2)
+    op = formula(
+        UNARY, lambda x: x * settings.scale * getattr(settings, "gain", 1) + ("shift" in flags)
+    )
+    assert op(x)[0] == 2
+    settings.scale = 3.0
+    assert op(x)[0] == 3
+    settings.gain = 2
+    assert op(x)[0] == 6
+    flags.symmetric_difference_update({"plain", "shift"})
+    assert op(x)[0] == 7
+    settings.unread = 1
+    assert "trace" not in python_calls(lambda: op(x))
+    assert python_calls(lambda: op(x)) == ["__len__", "__getitem__"]  # Those compare the set.
 
 
 def test_a_frozen_graph_with_weights_asks_to_be_compiled_again():

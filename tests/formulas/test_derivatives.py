@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from support import allocated_bytes
-from support.formulas import UNARY, assert_same_derivatives, doubles, formula, python_calls
+from support import allocated_bytes, python_calls
+from support.formulas import UNARY, assert_same_derivatives, doubles, formula
 
 
 def scatter(values, index, count):

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import opbridge
-from support import fresh_namespace, run_python
-from support.formulas import UNARY, formula, python_calls
+from support import fresh_namespace, python_calls, run_python
+from support.formulas import UNARY, formula
 
 WITH_FLOAT = "f(x: T[...], k: float) -> (y: T[...])"
 

@@ -140,6 +140,26 @@ def test_a_changed_global_raises():
         net(x).sum().backward()
 
 
+def test_a_model_that_reads_a_huge_table_compiles_but_has_no_derivative():
+    table, x = list(range(200_000)), doubles(3)
+    net = opbridge.compile(lambda x: x * table[2], x)
+    with pytest.raises(RuntimeError, match="more than 100000 Python objects"):
+        net(x).sum().backward()
+
+
+def test_later_steps_keep_values_and_any_other_derivative_still_follows():
+    model, x = mlp(), doubles(40, 3)
+    net = assert_trains_alike(model, x)
+    y = net(x)
+    with torch.profiler.profile() as profile:
+        y.sum().backward(inputs=[x, *model.parameters()])
+    assert not any("tanh" in event.name for event in profile.events())
+    assert_same_derivatives(lambda x, _: net(x), lambda x, _: model(x), [x, model[2].weight], 2)
+    model[0].requires_grad_(False)
+    for _ in range(2):
+        assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (net, model)))
+
+
 def test_a_parameter_whose_gradient_would_be_lost_raises():
     weight = nn.Parameter(torch.ones(2))
     net = opbridge.compile(lambda x: Reversed.apply(weight) * x, torch.ones(2))

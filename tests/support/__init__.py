@@ -57,6 +57,17 @@ def allocated_bytes(work):
     return sum(max(event.nbytes(), 0) for event in events if event.name() == "[memory]")
 
 
+def python_calls(work):
+    """The names of the Python functions that `work` enters on this thread."""
+    names = []
+    sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return names[1:]
+
+
 def compiled(function, backend="aot_eager", **options):
     return torch.compile(function, backend=backend, fullgraph=True, **options)
 

@@ -1,7 +1,5 @@
 """What the tests of formulas share."""
 
-import sys
-
 import torch
 
 import opbridge
@@ -16,17 +14,6 @@ def formula(signature, function):
 
 def doubles(*shape, device="cpu"):
     return torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True)
-
-
-def python_calls(work):
-    """The names of the Python functions that `work` enters on this thread."""
-    names = []
-    sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
-    try:
-        work()
-    finally:
-        sys.setprofile(None)
-    return names[1:]
 
 
 def derivatives(function, inputs, order):

@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 from opbridge._compiler.python_state import Snapshot
 from opbridge._compiler.recording import Recorder
-from opbridge._formulas.captures import Captures
+from opbridge._formulas.captures import Captures, TooManyObjectsError
 from opbridge._formulas.derivatives import Tensors, nodes_between
 from opbridge._modes import autocast_as, autocast_dtypes
 
@@ -95,7 +95,9 @@ class ModelFunction:
             for key, x in table.items()
             if id(x) in positions
         ]
-        self._digest = Captures(self._model).digest
+        self._digest = ""
+        with contextlib.suppress(TooManyObjectsError):  # Only a derivative is then refused.
+            self._digest = Captures(self._model).digest
 
     def __call__(self, tensors: Tensors, scalars: Sequence[Any]) -> Tensors:
         """Takes the graph's inputs and then its weights. Gives the result's tensors."""

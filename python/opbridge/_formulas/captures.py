@@ -1,5 +1,6 @@
 """What a function reads from Python, apart from its arguments. A trace holds it as constants."""
 
+import collections
 import dis
 import functools
 import hashlib
@@ -7,7 +8,7 @@ import random
 import site
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -55,6 +56,23 @@ class _Slots:
         return getattr(self._owner, name, None)
 
 
+class _Members:
+    """A set, as a table."""
+
+    def __init__(self, items: Collection[Any]) -> None:
+        self._items = items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, item: Any) -> bool:
+        return item in self._items
+
+
+class TooManyObjectsError(RuntimeError):
+    pass
+
+
 class Captures:
     """Follows globals, closures, containers, and the attributes that any code on the way names."""
 
@@ -87,9 +105,9 @@ class Captures:
                 seen[id(value)] = len(seen), value
                 pending += self._parts(path, value)
             if len(pending) > MOST_OBJECTS:
-                raise RuntimeError(
-                    f"opbridge: {root!r} reads more than {MOST_OBJECTS} Python objects, which "
-                    "each call would have to compare. Pass large tables as tensors."
+                raise TooManyObjectsError(
+                    f"{getattr(root, '__name__', type(root).__name__)}: it reads more than "
+                    f"{MOST_OBJECTS} Python objects, too many to watch. Pass tables as tensors."
                 )
 
     def _is_fixed(self, module: str | None) -> bool:
@@ -111,13 +129,19 @@ class Captures:
             return [(path, each) for each in (value.func, value.args, value.keywords)]
         if isinstance(value, property | staticmethod | classmethod):
             return [(path, value.fget if isinstance(value, property) else value.__func__)]
-        if isinstance(value, dict | list | tuple):
+        if isinstance(value, dict | list | tuple | collections.deque):
             items = list(value.items() if isinstance(value, dict) else enumerate(value))
             self._watch(value, len(value), items, is_mutable=not isinstance(value, tuple))
             return [(f"{path}[{key!r}]", item) for key, item in items]
         if isinstance(value, set | frozenset):
-            self._watch(value, len(value), [], is_mutable=isinstance(value, set))
-            return [(path, item) for item in sorted(value, key=repr)]
+            members = sorted(value, key=repr)
+            self._watch(
+                _Members(value),
+                len(value),
+                [(each, True) for each in members],
+                isinstance(value, set),
+            )
+            return [(path, each) for each in members]
         return self._object(path, value)
 
     def _draws(self, value: Any) -> bool:
@@ -138,6 +162,8 @@ class Captures:
         codes = list(_codes(function.__code__))
         self._names.update(name for code in codes for name in code.co_names)
         is_fixed = self._is_fixed(function.__globals__.get("__name__"))
+        if not is_fixed:  # As for getattr.
+            self._names.update(x for code in codes for x in code.co_consts if isinstance(x, str))
         for code in codes:
             constants = [each for each in code.co_consts if not isinstance(each, types.CodeType)]
             self._facts.append(
@@ -175,7 +201,10 @@ class Captures:
                 return
         for table, names in (attributes, attributes or ()), (_Slots(value), slots):
             items = [(name, table[name]) for name in sorted(self._names.intersection(names))]  # type: ignore[index]
-            self._watch(table, -1, items)
+            # A new attribute may hide one of the class's.
+            self._watch(
+                table, len(table) if isinstance(table, dict) and not is_named else -1, items
+            )
             yield from ((f"{path}.{name}", item) for name, item in items)
         if not isinstance(value, types.ModuleType):
             kinds = value.__bases__ if isinstance(value, type) else [type(value)]

@@ -6,6 +6,7 @@ function ignores them, so every other derivative still follows from the function
 """
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -104,6 +105,7 @@ class Keeper:
         self._source, self.open = source, source.open
         self._forwards: dict[tuple[Mask, Mask], _native.Formula] = {}
         self._expected: tuple[Mask, Mask] | None = None
+        self._tracked: list[bool] = []
 
     def derive(self, how: int, mask: Mask) -> Any:
         inner = self._source.derive(how, mask)
@@ -117,10 +119,10 @@ class Keeper:
 
     def apply(self, tensors: Sequence[Any], scalars: Sequence[Any]) -> Tensors | None:
         """For plain tensors. None unless a backward like the last one can follow."""
+        if (tracked := [x.requires_grad for x in tensors]) != self._tracked:
+            self._tracked, self._expected = tracked, None
         expected = self._expected
-        if expected is None or not all(
-            x.requires_grad for x, flag in zip(tensors, expected[0], strict=True) if flag
-        ):
+        if expected is None or any(map(operator.gt, expected[0], tracked)):
             return None
         forward, count = self._forwards[expected], len(expected[1])
         if (companion := forward.companion(tensors, scalars)) is None:

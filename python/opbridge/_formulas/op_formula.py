@@ -78,10 +78,12 @@ class OpFormula:
 
     def _open(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Sees each call that does not take the native way in."""
-        if not self._dependencies.are_current():
-            fresh = OpFormula(self._op, self._function)
-            fresh.install(is_news=False)
-            return fresh._open(args, kwargs)
+        if not self._op._is_unchanged():
+            if not self._dependencies.are_current():
+                fresh = OpFormula(self._op, self._function)
+                fresh.install(is_news=False)
+                return fresh._open(args, kwargs)
+            self._watch(self._dependencies.tables())  # The change was harmless.
         if not (is_recorded() or (torch._C._is_tracing() and _is_for_onnx())):
             if self._name in _functions and torch.compiler.is_compiling():
                 self._dependencies.captures()
