@@ -30,18 +30,31 @@ inline at::Tensor as_presented(const Slot& slot, const Audit* audit) {
   return tensor;
 }
 
+inline bool is_as_presented(const at::Tensor& tensor, const DLTensor& view) {
+  const auto rank = static_cast<std::size_t>(view.ndim);
+  return tensor.sizes() == c10::IntArrayRef(view.shape, rank) &&
+         (tensor.numel() == 0 || (tensor.const_data_ptr() == view.data &&
+                                  tensor.strides() == c10::IntArrayRef(view.strides, rank)));
+}
+
 /// `arguments` are the inputs and the outputs. `slots` has one for each tensor among them.
 inline void run_python_kernel(const Definition& definition, c10::Device device,
                               torch::jit::Stack arguments, std::span<const Slot> slots,
                               const Audit* audit) {
-  auto slot = slots.begin();
+  c10::SmallVector<at::Tensor, 12> seen;
   for (c10::IValue& argument : arguments) {
-    argument = map_tensors(
-        argument, [&](const at::Tensor& /*given*/) { return as_presented(*slot++, audit); });
+    argument = map_tensors(argument, [&](const at::Tensor& /*given*/) {
+      return seen.emplace_back(as_presented(slots[seen.size()], audit));
+    });
   }
   const c10::DeviceGuard on_device(device);
   const BelowAutograd below;
   definition.python_kernels[device.is_cuda()](arguments);
+  for (std::size_t at = 0; at < slots.size(); ++at) {
+    if (!slots[at].written || is_as_presented(seen[at], slots[at].view)) continue;
+    refuse(definition.name, ": its kernel resized or replaced '", slots[at].parameter->name,
+           "', as `out=` does for a result of another shape. Write it in the shape that it has.");
+  }
 }
 
 }  // namespace opbridge

@@ -1,6 +1,7 @@
 """Formulas under compilers, in bundles, in ONNX, and redefined."""
 
 import json
+import os
 import types
 
 import pytest
@@ -78,6 +79,22 @@ def test_onnx(way, calculus, tmp_path):
     assert_close(torch.from_numpy(result), model(x))
 
 
+@pytest.mark.parametrize(
+    "compiler",
+    [lambda f, _: f, lambda f, _: compiled(f), opbridge.compile],
+    ids=["eager", "torch", "opbridge"],
+)
+def test_inputs_are_contiguous_and_apart_wherever_it_runs(compiler):
+    def function(a, b):
+        a.view(-1).add_(b.view(-1))
+        return a * b
+
+    op, x = formula("(a: mut T[M, N], b: T[M, N]) -> (y: T[M, N])", function), torch.rand(2, 3).t()
+    old = x.clone()
+    assert_close(compiler(lambda x: op(x, x), x)(x), 2 * old * old)
+    assert_close(x, 2 * old)
+
+
 def callers_of(op):
     x, layer = torch.ones(2), torch.nn.Linear(2, 2)
     layer.weight.data, layer.bias.data = torch.eye(2), torch.zeros(2)
@@ -149,7 +166,36 @@ def test_attributes_and_sets_are_followed_and_a_harmless_change_costs_one_call()
     assert op(x)[0] == 7
     settings.unread = 1
     assert "trace" not in python_calls(lambda: op(x))
-    assert python_calls(lambda: op(x)) == ["__len__", "__getitem__"]  # Those compare the set.
+    assert python_calls(lambda: op(x)) == ["__getitem__", "<lambda>"]  # Those compare the set.
+
+
+class Reversal(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, grad: grad * -SCALE)
+
+
+def test_what_only_a_backward_reads_is_followed(monkeypatch):
+    x = torch.ones(2, requires_grad=True)
+    op, net = (
+        formula(UNARY, lambda x: Reversal.apply(x)),
+        opbridge.compile(lambda x: Reversal.apply(x), x),
+    )
+    assert [torch.autograd.grad(call(x)[0], x)[0][0] for call in (op, net)] == [-2, -2]
+    monkeypatch.setitem(globals(), "SCALE", 5.0)
+    assert torch.autograd.grad(op(x)[0], x)[0][0] == -5
+    y = net(x)
+    with pytest.raises(RuntimeError, match="has changed since it was compiled"):
+        y.sum().backward()
+
+
+def test_hooks_and_the_environment_are_followed(monkeypatch):
+    layer, x = torch.nn.Identity(), torch.ones(2)
+    op = formula(UNARY, lambda x: layer(x) * float(os.environ.get("TEST_GAIN", "1")))
+    assert op(x)[0] == 1
+    layer.register_forward_hook(lambda module, inputs, y: y + 1)
+    assert op(x)[0] == 2
+    monkeypatch.setenv("TEST_GAIN", "3")
+    assert op(x)[0] == 6
 
 
 def test_a_frozen_graph_with_weights_asks_to_be_compiled_again():

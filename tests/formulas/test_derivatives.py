@@ -167,8 +167,20 @@ def test_a_custom_function_keeps_its_backward_and_its_limits():
     assert_close(grad, x.round() + x)
     with pytest.raises(RuntimeError, match="once_differentiable"):
         grad.sum().backward()
-    with pytest.raises(RuntimeError, match="forward mode cannot pass through Straight"):
+    with pytest.raises(RuntimeError, match="forward mode cannot pass through a custom"):
         torch.func.jvp(op, (x,), (x,))
+
+
+def test_forward_mode_stops_at_detach_and_refuses_no_grad():
+    def hidden(x):
+        with torch.no_grad():
+            square = x * x
+        return square * x
+
+    x = torch.arange(3.0)
+    assert_close(torch.func.jvp(formula(UNARY, lambda x: x.detach() * x), (x,), (x,))[1], x * x)
+    with pytest.raises(RuntimeError, match="a no_grad block"):
+        torch.func.jvp(formula(UNARY, hidden), (x,), (x,))
 
 
 def test_a_derivative_that_an_inner_op_lacks_raises(calculus):

@@ -83,6 +83,7 @@ def test_mistakes_are_named():
     for function, error, message in [
         (rebinds, RuntimeError, r"did not write 'y'. `y = ...` only names"),
         (lambda x, y: x * 2, RuntimeError, "returns a new tensor"),
+        (lambda x, y: torch.neg(x[1:], out=y.resize_(0)), RuntimeError, "resized or replaced 'y'"),
         (lambda x, y: 1 / 0, ZeroDivisionError, "division"),
     ]:
         op = opbridge.kernel("f(x: T[N]) -> (y: T[N])", namespace=fresh_namespace())(function)
@@ -90,6 +91,17 @@ def test_mistakes_are_named():
             op(torch.ones(2))
     with pytest.raises(TypeError, match=r"takes \(x\), but gets \(x, y\)"):
         opbridge.kernel("f(x: T[N]) -> (y: T[N])", namespace=fresh_namespace())(lambda x: x)
+
+
+def test_each_dtype_is_watched_and_any_value_is_allowed():
+    @opbridge.kernel("(x: T[N]) -> (y: T[N])", namespace=fresh_namespace())
+    def copy(x, y):
+        if x.dtype is not torch.int16:
+            y.copy_(x)
+
+    assert copy(torch.tensor([0xA7], dtype=torch.uint8)) == 0xA7
+    with pytest.raises(RuntimeError, match="did not write 'y'"):
+        copy(torch.ones(1, dtype=torch.int16))
 
 
 def test_check_op_guards_its_memory():

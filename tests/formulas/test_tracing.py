@@ -4,6 +4,7 @@ import concurrent.futures
 import math
 import pickle
 import random
+import threading
 import types
 
 import numpy
@@ -16,6 +17,7 @@ import opbridge
 from support import fresh_namespace, python_calls, run_python
 from support.formulas import UNARY, formula
 
+PER_THREAD = threading.local()
 WITH_FLOAT = "f(x: T[...], k: float) -> (y: T[...])"
 
 
@@ -96,6 +98,14 @@ def test_numbers_that_python_reads_are_fixed_and_checked():
         assert_close(op(torch.ones(size), k), scaled(torch.ones(size), k))
 
 
+def test_code_that_asks_for_a_numbers_type_gets_a_plain_number():
+    op = formula(
+        WITH_FLOAT, lambda x, k: x * k if isinstance(k, float) and type(x.shape[0]) is int else x
+    )
+    for call in op, torch.compile(op, backend="aot_eager", dynamic=True):
+        assert call(torch.ones(3), 2.0).tolist() == [2] * 3
+
+
 def test_special_floats():
     op, x = formula(WITH_FLOAT, lambda x, k: x * (1 / k) if k == k else x), torch.ones(2)
     for k, expected in (2.0, 0.5), (math.inf, 0.0), (math.nan, 1.0):
@@ -128,6 +138,8 @@ def test_pytorch_takes_over_after_too_many_traces(monkeypatch):
         (lambda x: x.mul_(2), "writes 'x', which the signature does not mark mut"),
         (lambda x: F.dropout(x), "draws random numbers"),
         (lambda x: x * random.random(), "draws from 'random'"),
+        (lambda x: x * getattr(PER_THREAD, "k", 1), "draws from 'PER_THREAD'"),
+        (lambda x: x * (2 if x.requires_grad else 3), "asks whether gradients are needed"),
     ],
 )
 def test_refusals(function, message):

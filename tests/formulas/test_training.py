@@ -126,10 +126,52 @@ def test_a_derivative_belongs_to_the_model_as_it_was_compiled():
         doubles(2, 3),
     )
     net, expected = opbridge.compile(model, x), gradients(model, model, x)
-    model.train()[0].scale = 5.0
+    model.train()
     assert_close(gradients(net, model, x), expected)
     assert model.training
-    assert model[0].scale == 5
+    model[0].scale = 5.0
+    with pytest.raises(RuntimeError, match="the attribute 'scale' has changed"):
+        gradients(net, model, x)
+    model[0].scale = 1 + 1.0
+    assert_close(gradients(net, model, x), expected)
+
+
+def test_a_model_that_acts_otherwise_with_gradients_on_has_no_derivative():
+    model, x = mlp(), doubles(2, 3)
+    net = opbridge.compile(lambda x: model(x) * (2 if model(x).requires_grad else 3), x)
+    with pytest.raises(RuntimeError, match="computes something else when gradients are on"):
+        net(x).sum().backward()
+    assert_trains_alike(
+        model, x, call=lambda x: residual(model, x if x.requires_grad else x.requires_grad_())
+    )
+
+
+class Averaging(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.register_buffer("mean", torch.zeros(3))
+
+    def forward(self, x):
+        y = super().forward(x)
+        self.mean = 0.9 * self.mean + 0.1 * y.detach().mean(0)
+        return y - self.mean
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Averaging,
+        lambda: nn.LSTM(3, 2),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)),
+    ],
+    ids=["average", "lstm", "weight_norm"],
+)
+def test_several_steps(make):
+    model, x = make(), torch.randn(2, 3)
+    eager = copy.deepcopy(model)
+    net = opbridge.compile(model, x)
+    for _ in range(3):
+        assert_close(gradients(net, model, x), gradients(eager, eager, x))
 
 
 def test_a_changed_global_raises():

@@ -60,17 +60,24 @@ class Aliasing:
         """The nodes whose memory a call may change."""
         return {self._places[x].root for node in self._nodes for x in written_by(node)}
 
-    def tracked_writes(self) -> set[str]:
-        """The placeholders, by name, that autograd would see being written."""
-        places = [
-            self._places[written]
-            for node in self._nodes
-            if node.meta.get("grad", True)
-            for written in written_by(node)
-            if _holds_fractions(written)
-        ]
-        roots = (place.root for place in places if not place.is_detached)
-        return {root.name for root in roots if root.op == "placeholder"}
+    def tracked_writes(self, plain: Collection[fx.Node] = ()) -> set[str]:
+        """The placeholders, by name, that autograd would see being written.
+
+        Those in ``plain`` have no history, unless a value that has one is written to them.
+        """
+        with_history = {x for x in self._nodes if x.op == "placeholder" and x not in plain}
+        tracked = set()
+        for node in self._nodes:
+            is_seen = node.meta.get("grad", True) and node.target is not aten.detach.default
+            places = [self._places[x] for x in node.all_input_nodes]
+            sources = {*node.all_input_nodes, *(x.root for x in places if not x.is_detached)}
+            if is_seen and sources & with_history:
+                with_history.add(node)
+                targets = (self._places[x] for x in written_by(node) if _holds_fractions(x))
+                roots = {place.root for place in targets if not place.is_detached}
+                with_history |= roots
+                tracked |= roots
+        return {root.name for root in tracked if root.op == "placeholder"}
 
     def layouts_that_matter(self) -> dict[fx.Node, bool]:
         """The placeholders whose strides decide the results, and whether their offsets do too."""

@@ -18,7 +18,8 @@ from opbridge._compiler.calls import names_a_place, views_as_copies
 from opbridge._compiler.gradients import Gradients
 from opbridge._compiler.inner_derivatives import paths_requiring_grad
 from opbridge._compiler.lowering import Lowering, Request
-from opbridge._compiler.model_function import ModelFunction, ModelState
+from opbridge._compiler.model_function import ModelFunction
+from opbridge._compiler.model_state import ModelState
 from opbridge._compiler.programs import example_of, shapes_of
 from opbridge._compiler.recording import Arguments, Example, Recorder, Recording, is_literal
 from opbridge._compiler.redefinition import Redefinitions
@@ -175,6 +176,11 @@ def _gradients(
     function = ModelFunction(
         recorder, ModelState(recorder), example.arguments, varying, weights, held
     )
+    if function.settings.asks_for_gradients and probes.depends_on_gradients(recorder, recording):
+        function.settings.refuse(
+            "the model computes something else when gradients are on, and its graph was traced "
+            "without them. Branch on `training` instead, or use torch.compile."
+        )
     count = sum(isinstance(x, Tensor) for x in pytree.tree_leaves(example.arguments))
     fixed = range(count, count + len(weights)) if example.dynamic_shapes else range(sys.maxsize)
     return Gradients(recorder.name, function, convention, fixed, main.draws_at_random())

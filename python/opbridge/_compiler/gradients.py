@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,9 @@ from opbridge._formulas.source import Source, Wrapper
 from opbridge._formulas.trace import Settings
 from opbridge._graph import write_back
 from opbridge._modes import is_recorded
+
+#: Runs the graph, and gives results whose derivatives raise.
+Forward = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 class _Replayed(Wrapper):
@@ -90,14 +93,13 @@ class Gradients:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
-    def call(
-        self, forward: Callable[[Sequence[Any]], Sequence[Any]], arguments: Sequence[Any]
-    ) -> Sequence[Any]:
-        """``forward`` runs the graph, and gives results whose derivatives raise."""
+    def call(self, forward: Forward, arguments: Sequence[Any]) -> Sequence[Any]:
         tensors = [x for x in arguments if isinstance(x, Tensor)]
         if not self._can_serve(tensors):
             return forward(arguments)
         scalars = [x for x in arguments if not isinstance(x, Tensor)]
+        if objection := self._function.settings.objection():
+            return self._refusing(f"{self._settings.name}: {objection}", forward, arguments)
         if self._formula is None or not self._dependencies.are_current():
             self._start(arguments, tensors)
         assert self._formula is not None
@@ -113,11 +115,19 @@ class Gradients:
             if outputs is not None:
                 return outputs
         outputs = forward(arguments) if self._written else self._without_history(forward, arguments)
-        known = [y.detach() for y in outputs if isinstance(y, Tensor)]
-        if len(known) < len(outputs):
+        if not all(isinstance(y, Tensor) for y in outputs):
             self._keeper = None  # Its forward gives no numbers.
-        result = iter(self._formula.apply(kept, scalars, known)).__next__
-        return [result() if isinstance(y, Tensor) else y for y in outputs]
+        return _with_derivatives(self._formula, kept, scalars, outputs)
+
+    def _refusing(self, message: str, forward: Forward, arguments: Sequence[Any]) -> Sequence[Any]:
+        """The forward still runs, since its caller may never ask for a derivative."""
+
+        def refuse(tensors: Tensors, scalars: Sequence[Any]) -> NoReturn:
+            raise RuntimeError(message)
+
+        tensors, outputs = [x for x in arguments if isinstance(x, Tensor)], forward(arguments)
+        formula = _native.Formula(Source(refuse, self._settings, self._dependencies))
+        return _with_derivatives(formula, tensors, (), outputs)
 
     def _can_serve(self, tensors: Sequence[Tensor]) -> bool:
         """A tracer is left with the graph, whose digest it can store."""
@@ -129,9 +139,7 @@ class Gradients:
         return is_tracked or forward_ad._current_level >= 0
 
     @staticmethod
-    def _without_history(
-        forward: Callable[[Sequence[Any]], Sequence[Any]], arguments: Sequence[Any]
-    ) -> Sequence[Any]:
+    def _without_history(forward: Forward, arguments: Sequence[Any]) -> Sequence[Any]:
         if forward_ad._current_level >= 0:
             arguments = [x.detach() if isinstance(x, Tensor) else x for x in arguments]
         with torch.no_grad():
@@ -159,6 +167,14 @@ class Gradients:
             return [*results, *(given[at] for at in written if settings.may_draw)]
 
         return Source(on_copies, settings, dependencies)
+
+
+def _with_derivatives(
+    formula: _native.Formula, tensors: Tensors, scalars: Sequence[Any], outputs: Sequence[Any]
+) -> list[Any]:
+    known = [y.detach() for y in outputs if isinstance(y, Tensor)]
+    result = iter(formula.apply(tensors, scalars, known)).__next__
+    return [result() if isinstance(y, Tensor) else y for y in outputs]
 
 
 def _device_of(tensors: Sequence[Tensor]) -> torch.device:

@@ -5,8 +5,7 @@ model's ``no_grad`` blocks, its tensor hooks and the backwards of its autograd F
 """
 
 import contextlib
-import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,41 +13,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from opbridge._compiler.python_state import Snapshot
+from opbridge._compiler.model_state import ModelSettings, ModelState
 from opbridge._compiler.recording import Recorder
-from opbridge._formulas.captures import Captures, TooManyObjectsError
 from opbridge._formulas.derivatives import Tensors, nodes_between
-from opbridge._modes import autocast_as, autocast_dtypes
-
-
-class ModelState:
-    """The attributes of a model's modules, and the modes that it was compiled in."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self.attributes = [(each, dict(each)) for each in recorder.modules.values()]
-        self._autocast, self._dtype = autocast_dtypes(), torch.get_default_dtype()
-        self._name, self.lock = recorder.name, threading.RLock()
-
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        """Afterwards the modules are as they were before, whatever was assigned meanwhile."""
-        if torch.get_default_dtype() != self._dtype:
-            raise RuntimeError(
-                f"{self._name}: it must be traced again, and PyTorch's default dtype is no longer "
-                f"{self._dtype}. Set that again, or compile the model again."
-            )
-        with self.lock, autocast_as(self._autocast):
-            snapshot = Snapshot()
-            for attributes, _ in self.attributes:
-                snapshot.save(attributes)
-            try:
-                for attributes, old in self.attributes:
-                    attributes.update(old)
-                    for name in attributes.keys() - old.keys():
-                        del attributes[name]
-                yield
-            finally:
-                snapshot.restore()
 
 
 class _Substituting(TorchFunctionMode):
@@ -95,20 +62,19 @@ class ModelFunction:
             for key, x in table.items()
             if id(x) in positions
         ]
-        self._digest = ""
-        with contextlib.suppress(TooManyObjectsError):  # Only a derivative is then refused.
-            self._digest = Captures(self._model).digest
+        self.settings = ModelSettings(self._model, state)
 
     def __call__(self, tensors: Tensors, scalars: Sequence[Any]) -> Tensors:
         """Takes the graph's inputs and then its weights. Gives the result's tensors."""
         tensor, scalar = iter(tensors), iter(scalars)
         leaves = dict(self._constants)
+        if objection := self.settings.objection():
+            raise RuntimeError(f"{self._name}: {objection}")
         with self._state.restored(), torch.enable_grad():
             for at, is_tracked in self._inputs.items():
                 leaves[at] = (
                     next(scalar) if is_tracked is None else _as_input(next(tensor), is_tracked)
                 )
-            self._check_unchanged()
             weights = list(tensor)
             for table, key, position in self._places:
                 table[key] = weights[position]
@@ -120,13 +86,6 @@ class ModelFunction:
         if stand_ins:
             self._check_reached(results, tensors, stand_ins)
         return [stand_ins.get(id(y), y) for y in results]
-
-    def _check_unchanged(self) -> None:
-        if Captures(self._model).digest != self._digest:
-            raise RuntimeError(
-                f"{self._name}: a global or an object that the model reads has changed since it "
-                "was compiled, so a derivative would not match its graph. Compile it again."
-            )
 
     def _check_reached(
         self, results: Tensors, tensors: Tensors, stand_ins: Mapping[int, Any]

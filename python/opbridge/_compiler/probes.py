@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from opbridge._compiler.behaviour import behave_alike, give_same_result
@@ -32,6 +32,18 @@ def depends_on_training(recorder: Recorder, main: Recording) -> bool:
     if not training:
         return False
     other = _again(recorder, main.example, switch_off)
+    return other is None or not behave_alike(main, other)
+
+
+def depends_on_gradients(recorder: Recorder, main: Recording) -> bool:
+    """Whether it would if autograd were recording it."""
+
+    def tracked(x: Tensor) -> Tensor:
+        return x.detach().requires_grad_(x.is_floating_point())
+
+    arguments = pytree.tree_map_only(Tensor, tracked, main.example.arguments)
+    with torch.enable_grad():
+        other = _again(recorder, Example(arguments, main.example.dynamic_shapes), None)
     return other is None or not behave_alike(main, other)
 
 
@@ -127,4 +139,10 @@ def tracked_writes(recorder: Recorder, main: Recording) -> set[str]:
         return set()
     with torch.enable_grad():
         other = _again(recorder, main.example, None)
-    return (other or main).aliasing.tracked_writes()
+    recording = other or main
+    plain = [
+        node
+        for node, x in recording.state.items()
+        if not (isinstance(x, nn.Parameter) or getattr(x, "requires_grad", True))
+    ]
+    return recording.aliasing.tracked_writes(plain)

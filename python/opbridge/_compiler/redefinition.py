@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from opbridge._compiler.model_function import ModelState
+from opbridge._compiler.model_state import ModelState
 from opbridge._formulas.dependencies import Dependencies
 from opbridge._layouts import span
 from opbridge._model_watch import Table, follow_formulas

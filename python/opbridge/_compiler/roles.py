@@ -24,8 +24,8 @@ from opbridge._formulas.dependencies import hook
 aten = torch.ops.aten
 #: A collective's result is still being written, and its wait knows that work by the storage.
 _COLLECTIVES = ("_c10d_functional", "c10d", "_dtensor", "symm_mem")
-#: Their fake kernels are wrong about the results that only a backward reads.
-_UNTRUE_SIDE_RESULTS = ("aten::_embedding_bag",)
+#: Their fake kernels are right about this many results, but not those that only a backward reads.
+_TRUE_RESULTS = {"aten::_embedding_bag": 1, "aten::mkldnn_rnn_layer": 3}
 
 
 class Role(enum.Enum):
@@ -80,7 +80,7 @@ class Roles(dict[fx.Node, Role]):
         name = node.target.name() if isinstance(node.target, OpOverload) else ""
         if name.startswith(_COLLECTIVES):
             raise InexpressibleError("it works with other processes")
-        if name.startswith(_UNTRUE_SIDE_RESULTS) and _handles_side_results(node):
+        if _has_untrue_results(name, node):
             raise InexpressibleError("tracing does not know the results that its backward reads")
         if (
             self.device.type == "cuda"
@@ -166,10 +166,15 @@ def _used_results(node: fx.Node) -> list[Any]:
     return list(value)
 
 
-def _handles_side_results(node: fx.Node) -> bool:
-    """Whether the call is a backward, or gives more than its first result to another."""
+def _has_untrue_results(name: str, node: fx.Node) -> bool:
+    listed = (count for start, count in _TRUE_RESULTS.items() if name.startswith(start))
+    return any(_handles_side_results(node, count) for count in listed)
+
+
+def _handles_side_results(node: fx.Node, count: int = 1) -> bool:
+    """Whether the call is a backward, or gives more than its first ``count`` results to another."""
     picked = (user.args[1] if user.target is operator.getitem else None for user in node.users)
-    return "backward" in str(node.target) or any(position != 0 for position in picked)
+    return "backward" in str(node.target) or any(at not in range(count) for at in picked)
 
 
 def _is_view(node: fx.Node) -> bool:

@@ -1,104 +1,90 @@
 """What a function reads from Python, apart from its arguments. A trace holds it as constants."""
 
+import array
 import collections
-import dis
+import contextvars
 import functools
 import hashlib
+import os
 import random
-import site
 import sys
+import threading
 import types
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, autograd, nn
 
+from opbridge._formulas.code import is_library, package_of, read_code
 from opbridge._model_watch import Table
 from opbridge._native import Op
 
 #: The most objects that one function may reach.
 MOST_OBJECTS = 100_000
+#: Python or PyTorch reads these on the code's behalf.
+_IMPLIED = "__call__ forward _modules _parameters _buffers _forward_hooks _forward_pre_hooks"
+_SEQUENCES = (list, tuple, collections.deque)
 
-
-@functools.cache
-def _is_library(package: str) -> bool:
-    """Whether it is installed, so that nobody edits its code or its globals in this process."""
-    path = getattr(sys.modules.get(package), "__file__", None) or ""
-    is_installed = path.startswith((*site.getsitepackages(), site.getusersitepackages()))
-    is_known = package in sys.stdlib_module_names or package in ("torch", "opbridge")
-    return package != "__main__" and (is_installed or is_known)
-
-
-def _package(module: str | None) -> str:
-    return str(module).partition(".")[0]
-
-
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
-
-
-@functools.lru_cache(4096)
-def _globals_read_by(code: types.CodeType) -> list[str]:
-    steps = (step for each in _codes(code) for step in dis.get_instructions(each))
-    return sorted({step.argval for step in steps if step.opname == "LOAD_GLOBAL"})
-
-
-class _Slots:
-    """An object's attributes, as a table."""
-
-    def __init__(self, owner: Any) -> None:
-        self._owner = owner
-
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self._owner, name, None)
-
-
-class _Members:
-    """A set, as a table."""
-
-    def __init__(self, items: Collection[Any]) -> None:
-        self._items = items
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def __getitem__(self, item: Any) -> bool:
-        return item in self._items
+#: Objects, each with the expression that reaches it.
+Parts = Iterable[tuple[str, Any]]
 
 
 class TooManyObjectsError(RuntimeError):
     pass
 
 
+class _Computed:
+    """A table for state that only Python can compare. Its item is whether a value is as it was."""
+
+    def __init__(self, read: Callable[[], object]) -> None:
+        self._read, self._value = read, read()
+
+    def __getitem__(self, key: object) -> bool:
+        value = self._read()
+        return value is self._value or value == self._value
+
+
 class Captures:
     """Follows globals, closures, containers, and the attributes that any code on the way names."""
 
     def __init__(self, root: Any) -> None:
-        owner = getattr(root, "__module__", None)
-        self._own_package = _package(owner) if _package(owner) not in ("torch", "opbridge") else ""
-        self._names = {"__call__", "forward", "_modules", "_parameters", "_buffers"}
+        package = package_of(getattr(root, "__module__", None))
+        self._own_package = package if package not in ("torch", "opbridge") else ""
+        #: The attributes that may be read, and those that are assigned.
+        self.names = set(_IMPLIED.split())
+        self.assigned: set[str] = set()
+        #: The globals and attributes that each of the user's own functions names.
+        self._mentions: set[frozenset[str]] = set()
         count = 0
-        while count != len(self._names):  # Code that is found late may name an earlier attribute.
-            count = len(self._names)
+        while count != len(self.names):  # Code that is found late may name an earlier attribute.
+            count = len(self.names)
             self._search(root)
         #: The same in another process, unless the function would compute something else there.
         self.digest = hashlib.sha256(repr(self._facts).encode()).hexdigest()
 
+    def asks_for_gradients(self) -> bool:
+        """Whether the user's code may act otherwise when autograd is recording."""
+        questions = {"requires_grad", "grad_fn", "is_grad_enabled", "is_inference_mode_enabled"}
+        return any(names & questions for names in self._mentions)
+
+    def asks_for_number_types(self) -> bool:
+        """Whether it may tell a symbol from the number that this stands for."""
+        kinds = {"int", "float", "Number", "Real", "Integral"}
+        return any(names & {"isinstance", "type"} and names & kinds for names in self._mentions)
+
     def _search(self, root: Any) -> None:
         #: While these hold, so does the digest.
         self.tables: list[Table] = []
-        #: The names by which it reaches tensors or arrays, and generators of random numbers.
+        #: The names by which it reaches tensors or arrays, and state that no trace can follow.
         self.tensors: list[str] = []
-        self.generators: list[str] = []
+        self.volatile: list[str] = []
         self._facts: list[Any] = []
         seen: dict[int, tuple[int, Any]] = {}
         pending = [("", root)]
         for path, value in pending:
             if value is None or type(value) in (bool, int, float, str):
                 self._facts.append(value)
+                self.names.update([value] if type(value) is str else ())  # As for getattr.
             elif id(value) in seen:
                 self._facts.append([seen[id(value)][0]])
             else:
@@ -111,45 +97,50 @@ class Captures:
                 )
 
     def _is_fixed(self, module: str | None) -> bool:
-        return _package(module) != self._own_package and _is_library(_package(module))
+        return package_of(module) != self._own_package and is_library(package_of(module))
 
-    def _parts(self, path: str, value: Any) -> Iterable[tuple[str, Any]]:
+    def _parts(self, path: str, value: Any) -> Parts:
         self._facts.append(type(value).__qualname__)
         if isinstance(value, Tensor) or type(value).__name__ == "ndarray":
             self.tensors.append(path)
-            return ()
-        if self._draws(value):
-            self.generators.append(path)
-            return ()
-        if isinstance(value, types.FunctionType):
+        elif self._is_volatile(value):
+            self.volatile.append(path)
+        elif isinstance(value, types.FunctionType):
             return self._function(value)
-        if isinstance(value, types.MethodType):
+        elif isinstance(value, types.MethodType):
             return [(path, value.__func__), (path, value.__self__)]
-        if isinstance(value, functools.partial):
+        elif isinstance(value, functools.partial):
             return [(path, each) for each in (value.func, value.args, value.keywords)]
-        if isinstance(value, property | staticmethod | classmethod):
+        elif isinstance(value, property | staticmethod | classmethod):
             return [(path, value.fget if isinstance(value, property) else value.__func__)]
-        if isinstance(value, dict | list | tuple | collections.deque):
-            items = list(value.items() if isinstance(value, dict) else enumerate(value))
-            self._watch(value, len(value), items, is_mutable=not isinstance(value, tuple))
-            return [(f"{path}[{key!r}]", item) for key, item in items]
-        if isinstance(value, set | frozenset):
-            members = sorted(value, key=repr)
-            self._watch(
-                _Members(value),
-                len(value),
-                [(each, True) for each in members],
-                isinstance(value, set),
+        elif isinstance(value, (dict, *_SEQUENCES)):
+            return self._container(path, value)
+        elif isinstance(value, set | frozenset | bytearray | array.array):
+            self._watch_result(
+                lambda: (
+                    sorted(map(repr, value)) if isinstance(value, set | frozenset) else bytes(value)
+                )
             )
-            return [(path, each) for each in members]
-        return self._object(path, value)
+        else:
+            return self._object(path, value)
+        return ()
 
-    def _draws(self, value: Any) -> bool:
+    def _is_volatile(self, value: Any) -> bool:
+        """A generator of random numbers, or state that each thread has its own of."""
         if isinstance(value, types.ModuleType):
-            is_numpy = value.__name__ == "numpy" and "random" in self._names
+            is_numpy = value.__name__ == "numpy" and any(
+                "random" in names for names in self._mentions
+            )
             return is_numpy or value.__name__ in ("random", "numpy.random")
-        owner = getattr(value, "__self__", value) if callable(value) else value
-        return isinstance(owner, random.Random) or type(owner).__module__.startswith("numpy.random")
+        owner = (
+            value.__self__
+            if isinstance(value, types.MethodType | types.BuiltinMethodType)
+            else value
+        )
+        is_numpy = str(type(owner).__module__).startswith("numpy.random")
+        return is_numpy or isinstance(
+            owner, random.Random | threading.local | contextvars.ContextVar
+        )
 
     def _watch(
         self, table: Any, size: int, items: list[tuple[Any, Any]], is_mutable: bool = True
@@ -158,66 +149,72 @@ class Captures:
         if is_mutable and (items or size >= 0):
             self.tables.append((table, size, items))
 
+    def _watch_result(self, read: Callable[[], object], is_fact: bool = True) -> None:
+        self._facts.append(read() if is_fact else None)
+        self.tables.append((_Computed(read), -1, [(None, True)]))
+
+    def _container(self, path: str, value: Any) -> Parts:
+        items = list(value.items() if isinstance(value, dict) else enumerate(value))
+        self._watch(value, len(value), items, is_mutable=not isinstance(value, tuple))
+        if isinstance(value, collections.OrderedDict) and len(value) > 1:
+            self._watch_result(lambda: list(value), is_fact=False)
+        return [(f"{path}[{key!r}]", item) for key, item in items]
+
     def _function(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-        codes = list(_codes(function.__code__))
-        self._names.update(name for code in codes for name in code.co_names)
-        is_fixed = self._is_fixed(function.__globals__.get("__name__"))
-        if not is_fixed:  # As for getattr.
-            self._names.update(x for code in codes for x in code.co_consts if isinstance(x, str))
-        for code in codes:
-            constants = [each for each in code.co_consts if not isinstance(each, types.CodeType)]
-            self._facts.append(
-                code.co_name if is_fixed else (code.co_code, code.co_names, constants)
-            )
-        for name, cell in zip(codes[0].co_freevars, function.__closure__ or (), strict=True):
+        code, module = read_code(function.__code__), function.__globals__
+        is_fixed = self._is_fixed(module.get("__name__"))
+        self.names |= code.names
+        self.assigned |= code.assigned_attributes
+        self._facts.append(function.__code__.co_name if is_fixed else code.text)
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
             if cell != types.CellType() and (not is_fixed or callable(cell.cell_contents)):
                 self._watch(cell, -1, [(name, cell.cell_contents)], is_mutable=not is_fixed)
                 yield name, cell.cell_contents
         if is_fixed:
             return
-        module = function.__globals__
-        items = [(name, module[name]) for name in _globals_read_by(codes[0]) if name in module]
+        self.names |= code.strings
+        self._mentions.add(code.names)
+        if code.names & {"environ", "getenv"}:
+            self._watch_result(
+                lambda: [
+                    os.environ.get(name) for name in sorted(code.strings) if name.isidentifier()
+                ]
+            )
+        names = code.globals | (self.names if "globals" in code.globals else set())
+        items = [(name, module[name]) for name in sorted(names & module.keys())]
         self._watch(module, -1, items)
         yield from items
+        yield from ((name, sys.modules.get(name)) for name in sorted(code.imports))
         yield "a default", (function.__defaults__, tuple((function.__kwdefaults__ or {}).values()))
 
     def _object(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
-        is_named = isinstance(value, types.ModuleType | type)
-        home = value.__name__ if isinstance(value, types.ModuleType) else None
-        if is_named and self._is_fixed(home or value.__module__) and not _is_layer(value):
-            self._facts.append(value.__name__)
-            return
-        slots = () if is_named else getattr(type(value), "__slots__", ())
-        attributes = getattr(value, "__dict__", None) if not isinstance(value, Op) else None
-        if (
-            not is_named
-            and self._is_fixed(type(value).__module__)
-            and not isinstance(value, nn.Module)
-        ):
-            self._facts.append(
-                getattr(value, "__qualname__", None) or _short_text(value, attributes)
-            )
-            if type(value).__module__.startswith(("torch", "opbridge")):
+        is_module, is_class = isinstance(value, types.ModuleType), isinstance(value, type)
+        home = value.__name__ if is_module else (value if is_class else type(value)).__module__
+        attributes = getattr(value, "__dict__", None) or {}
+        if self._is_fixed(home) and not _is_layer(value):
+            is_plain = not attributes or callable(value)
+            self._facts.append(value.__name__ if is_module else repr(value) if is_plain else "")
+            if is_module or is_class or package_of(home) == "torch" or isinstance(value, Op):
                 return
-        for table, names in (attributes, attributes or ()), (_Slots(value), slots):
-            items = [(name, table[name]) for name in sorted(self._names.intersection(names))]  # type: ignore[index]
-            # A new attribute may hide one of the class's.
-            self._watch(
-                table, len(table) if isinstance(table, dict) and not is_named else -1, items
-            )
-            yield from ((f"{path}.{name}", item) for name, item in items)
-        if not isinstance(value, types.ModuleType):
-            kinds = value.__bases__ if isinstance(value, type) else [type(value)]
-            yield from ((path, kind) for kind in kinds)
-        if attributes is not None and "__wrapped__" in attributes:
-            yield path, attributes["__wrapped__"]
+        if is_class and issubclass(value, autograd.Function):
+            self.names |= {"backward", "setup_context"}
+        items = [
+            (name, attributes[name])
+            for name in sorted({*self.names, "__wrapped__"} & attributes.keys())
+        ]
+        if hasattr(value, "__dict__"):  # A new attribute may hide one of the class's.
+            self._watch(vars(value), -1 if is_module or is_class else len(attributes), items)
+        for name in sorted(self.names.intersection(getattr(type(value), "__slots__", ()))):
+            self._watch_result(functools.partial(getattr, value, name, None), is_fact=False)
+            items = [*items, (name, getattr(value, name, None))]
+        yield from ((f"{path}.{name}", item) for name, item in items)
+        if not is_module:
+            yield from ((path, kind) for kind in (value.__bases__ if is_class else [type(value)]))
 
 
 def _is_layer(value: Any) -> bool:
     """A library's module class still tells which of its instances' attributes are read."""
-    return isinstance(value, type) and issubclass(value, nn.Module) and value is not nn.Module
-
-
-def _short_text(value: Any, attributes: Any) -> str:
-    """An object with attributes is known by those that are read."""
-    return repr(value) if not attributes or callable(value) else ""
+    is_class = isinstance(value, type) and issubclass(value, nn.Module) and value is not nn.Module
+    return is_class or isinstance(value, nn.Module)

@@ -82,6 +82,9 @@ class Dependencies:
                 "ran, so the derivative would not match. Run the forward again."
             )
 
+    def needs_plain_numbers(self) -> bool:
+        return self._function is not None and self.captures().asks_for_number_types()
+
     def has_ops(self) -> bool:
         return bool(self._ops)
 

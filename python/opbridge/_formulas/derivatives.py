@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 Tensors = Sequence[Tensor | None]
 #: Takes tensors and scalars.
@@ -124,6 +126,30 @@ def with_gradients(name: str, function: Function, wanted: Mask, seeded: Mask) ->
     return run
 
 
+class _HiddenSteps(TorchFunctionMode):
+    """Notices the steps that reverse mode leaves out, but that would pass a tangent on."""
+
+    were_seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func is torch.autograd.grad:
+            self.were_seen |= not kwargs.get("create_graph")
+        elif not torch.is_grad_enabled() and getattr(func, "__name__", "") not in (
+            "detach",
+            "__get__",
+        ):
+            inputs, outputs = (
+                [x for x in tree_leaves(each) if isinstance(x, Tensor)]
+                for each in ((args, kwargs), result)
+            )
+            self.were_seen |= any(x.requires_grad for x in inputs) and any(
+                y.is_floating_point() or y.is_complex() for y in outputs
+            )
+        return result
+
+
 def forward(name: str, function: Function, moving: Mask) -> Function:
     """A backward is linear in its seeds, so its own backward is the forward derivative.
 
@@ -131,13 +157,15 @@ def forward(name: str, function: Function, moving: Mask) -> Function:
     """
 
     def checked(tensors: Tensors, scalars: Sequence[Any]) -> Tensors:
-        results = function(tensors, scalars)
-        for node in nodes_between(results, tensors):
-            if isinstance(node, BackwardCFunction):
-                raise RuntimeError(
-                    f"{name}: forward mode cannot pass through {type(node).__name__}, of a custom "
-                    "autograd.Function. Use reverse mode, or write that step with PyTorch's ops."
-                )
+        with _HiddenSteps() as hidden:
+            results = function(tensors, scalars)
+        if hidden.were_seen or any(
+            isinstance(node, BackwardCFunction) for node in nodes_between(results, tensors)
+        ):
+            raise RuntimeError(
+                f"{name}: forward mode cannot pass through a custom autograd.Function, a no_grad "
+                "block, or autograd.grad without create_graph. Use detach(), or reverse mode."
+            )
         return results
 
     backward = reverse(name, checked, moving)

@@ -103,6 +103,10 @@ class OpFormula:
             self._backwards and _may_differentiate(tensors)
         ):
             return False
+        numbers = pytree.tree_leaves([values, [list(x.shape) for x in tensors]])
+        is_symbolic = any(isinstance(x, torch.SymInt | torch.SymFloat) for x in numbers)
+        if is_symbolic and self._dependencies.needs_plain_numbers():
+            return False
         return _native.server_of(self._name, values) == "formula"
 
 

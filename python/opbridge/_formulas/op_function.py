@@ -1,6 +1,7 @@
 """A user's formula, held to its op's signature."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -39,12 +40,17 @@ class OpFunction:
         """Takes a value for each input. Gives a new tensor for each output, as a kernel would."""
         self._check_captures()
         prepared, forms = _native.prepare_call(self._op, values)
+        has_mut = any(each.mut for each in self.inputs)
         given = [
-            _each(Tensor.detach, x) if each.nograd and not each.mut else x
+            _each(functools.partial(_presented, each, has_mut), x)
             for each, x in zip(self.inputs, prepared, strict=True)
         ]
         with self._dependencies.collecting(), self._only_reading(given), without_autocast():
             returned = self._function(*given)
+        for each, value, seen in zip(self.inputs, prepared, given, strict=True):
+            for x, copy in zip(_tensors(value), _tensors(seen), strict=True) if each.mut else ():
+                if copy is not x:
+                    x.copy_(copy)
         results: list[Tensor | None] = []
         sizes: dict[str, Any] = {}
         for output, form, y in zip(self.outputs, forms, self._listed(returned), strict=True):
@@ -72,10 +78,15 @@ class OpFunction:
         captures = self._dependencies.captures()
         if captures.tensors:
             raise captured_tensor(self._op, f"the tensor or array {captures.tensors[0]!r}")
-        if captures.generators:
+        if captures.volatile:
             raise RuntimeError(
-                f"{self._op}: its formula draws from {captures.generators[0]!r}, and a trace would "
-                "repeat one draw for ever. Pass the numbers as parameters."
+                f"{self._op}: its formula draws from {captures.volatile[0]!r}, whose values change "
+                "with each call or thread, and a trace would keep one. Pass them as parameters."
+            )
+        if captures.asks_for_gradients():
+            raise RuntimeError(
+                f"{self._op}: its formula asks whether gradients are needed, and so its derivative "
+                "might be another function's. Pass a bool instead."
             )
         self._dependencies.check_before_derivative(self._op)
 
@@ -86,11 +97,8 @@ class OpFunction:
             for each, value in zip(self.inputs, given, strict=True)
             for x in _tensors(value)
         ]
-        written = [x for each, x in named if each.mut]
         versions = [
-            (each, x, x._version)
-            for each, x in named
-            if not (x.is_inference() or any(shares_memory(x, other) for other in written))
+            (each, x, x._version) for each, x in named if not (each.mut or x.is_inference())
         ]
         yield
         for parameter, x, version in versions:
@@ -127,6 +135,14 @@ class OpFunction:
 
 def _each(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     return pytree.tree_map_only(Tensor, change, value)
+
+
+def _presented(parameter: Parameter, has_mut: bool, x: Tensor) -> Tensor:
+    """As a kernel would get it: contiguous, and apart from any tensor that is written."""
+    if parameter.mut:
+        return x.contiguous()
+    x = x.detach() if parameter.nograd else x
+    return x.clone(memory_format=torch.contiguous_format) if has_mut else x.contiguous()
 
 
 def _tensors(value: Any) -> list[Tensor]:

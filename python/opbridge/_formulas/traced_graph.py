@@ -1,5 +1,6 @@
 """Compiles the graph that a function's trace gave, and says how a call finds its arguments."""
 
+import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, fx
 from opbridge._compiler.calls import draws_at_random
 from opbridge._compiler.effects import has_effect
 from opbridge._compiler.importer import Importer
-from opbridge._compiler.roles import Roles
+from opbridge._compiler.roles import Role, Roles
 from opbridge._formulas.derivatives import Tensors
 from opbridge._formulas.floats import FloatInputs
 from opbridge._formulas.partition import steps_for, values_to_keep
@@ -68,6 +69,13 @@ class TracedGraph:
             node for node in self._graph.nodes if node.op == "call_function" and _must_run(node)
         ]
         forward = steps_for([*results, *(x for x in effects if x not in after_seeds)], self._roles)
+        # One step gives all its results, also those that only the backward reads.
+        forward |= {
+            x
+            for node in forward
+            for x in node.users
+            if x.target is operator.getitem and self._roles[x] is Role.NATIVE
+        }
         kept = values_to_keep(forward, ends, self._roles)
         listed = [node for node in self._graph.nodes if node in kept]
         backward = steps_for(

@@ -91,7 +91,7 @@ class _Job:
 
     def _record_somehow(self) -> "_Tracer":
         """Some code takes only plain numbers. Its scalars are then fixed, and at last its sizes."""
-        for has_free_scalars in True, False:
+        for has_free_scalars in () if self.dependencies.needs_plain_numbers() else (True, False):
             try:
                 return self._record(True, has_free_scalars)
             except Exception as error:
