@@ -199,10 +199,13 @@ PyObject* watch(PyObject* self, PyObject* tables) {
   END_HANDLE_TH_ERRORS
 }
 
-PyObject* is_watch_unchanged(PyObject* self, PyObject* /*unused*/) {
+/// Whether no watched table has changed, and no mode or tracer is active.
+PyObject* is_undisturbed(PyObject* self, PyObject* /*unused*/) {
   HANDLE_TH_ERRORS
   const auto& watched = reinterpret_cast<Entry*>(self)->target->watched;
-  return PyBool_FromLong(std::ranges::all_of(watched, is_unchanged) ? 1 : 0);
+  const bool is_alone =
+      c10::impl::tls_local_dispatch_key_set().included_ == c10::default_included_set;
+  return PyBool_FromLong(is_alone && std::ranges::all_of(watched, is_unchanged) ? 1 : 0);
   END_HANDLE_TH_ERRORS
 }
 
@@ -225,7 +228,7 @@ bool add_op_type(PyObject* module) {
   static PyGetSetDef properties[] = {{"__dict__", PyObject_GenericGetDict}, {}};
   static PyMethodDef methods[] = {{"_set_traced_call", set_traced_call, METH_O | METH_CLASS},
                                   {"_watch", watch, METH_O},
-                                  {"_is_unchanged", is_watch_unchanged, METH_NOARGS},
+                                  {"_is_undisturbed", is_undisturbed, METH_NOARGS},
                                   {}};
   static PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
                                 {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},

@@ -5,8 +5,6 @@ becomes False, and a Parameter becomes a float that has no gradient. By the time
 loss cannot be seen. `lib.op` comes here too, unless each scalar is a plain Python number.
 
 Once its scalars are checked, a call of an op that has a formula goes to that op's opener.
-
-An op's hash may follow the function that this replaces, so this script's name must sort first.
 """
 
 import functools
@@ -15,16 +13,15 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-#: By an op's name. Each takes the arguments and the keywords, and gives the result of the call or
-#: NotImplemented. The package opbridge fills it in.
-openers: dict[str, Callable[[tuple[Any, ...], dict[str, Any]], Any]] = {}
-
 #: By an op's name, facts about what defines it. They are another object once that has changed.
 definitions: dict[str, dict[str, Any]] = {}
 #: The public op of each op and of each private twin.
 public_names: dict[str, str] = {}
 
-_checked: set[str] = set()
+#: Takes the arguments and the keywords, and gives the result of the call or NotImplemented.
+_Opener = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+_openers: dict[str, _Opener] = {}
+_wrapped: set[str] = set()
 _ABSENT = object()
 _PLAIN = {"int": int, "float": float, "bool": bool}
 
@@ -37,14 +34,40 @@ def after_load(state: str) -> None:
     public_names.update({op["name"]: op["public"] for op in ops})
     loaded = {op["public"]: op["definition"] for op in ops}
     definitions.update({op: facts for op, facts in loaded.items() if facts != definitions.get(op)})
-    for name in loaded.keys() - _checked:
-        _checked.add(name)
-        namespace, op = name.split("::")
-        packet = getattr(getattr(torch.ops, namespace), op)
-        scalars = _scalars_of(packet.default._schema)
-        packet.default._op = _with_checks(torch, name, scalars, packet.default._op)
-        packet._op = _with_checks(torch, name, scalars, packet._op)
-        torch.jit._builtins._register_builtin(packet._op, name)  # As TorchScript finds it.
+    for name in loaded.keys() - _wrapped:
+        if _scalars_of(_packet(torch, name).default._schema):
+            _wrap(torch, name)
+
+
+def set_opener(name: str, opener: _Opener) -> None:
+    """For the package opbridge. Only an op that needs it pays for a call through Python."""
+    _openers[name] = opener
+    if name not in _wrapped:
+        _wrap(sys.modules["torch"], name)
+
+
+def _packet(torch: Any, name: str) -> Any:
+    namespace, op = name.split("::")
+    return getattr(getattr(torch.ops, namespace), op)
+
+
+class _StandIn(functools.partial[Any]):
+    """An op's hash may follow the function that this replaces, and the op may be in tables."""
+
+    __wrapped__: Any
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+
+def _wrap(torch: Any, name: str) -> None:
+    _wrapped.add(name)
+    packet = _packet(torch, name)
+    scalars = _scalars_of(packet.default._schema)
+    for each in packet.default, packet:
+        checked = _with_checks(torch, name, scalars, each._op)
+        each._op = functools.update_wrapper(_StandIn(checked), each._op)
+    torch.jit._builtins._register_builtin(packet._op, name)  # As TorchScript finds it.
 
 
 #: A position, a name, a type, whether None will do, and the length if it is a list.
@@ -80,7 +103,7 @@ def _with_checks(
                 args = (*args[:position], value, *args[position + 1 :])
             else:
                 kwargs[name] = value
-        if op in openers and (result := openers[op](args, kwargs)) is not NotImplemented:
+        if op in _openers and (result := _openers[op](args, kwargs)) is not NotImplemented:
             return result
         return call(*args, **kwargs)
 
@@ -88,7 +111,7 @@ def _with_checks(
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(checked.__code__, frames._FrameExecStrategy(skip, skip))
-    return functools.wraps(call)(checked)
+    return checked
 
 
 def _number(torch: Any, op: str, name: str, kind: type, value: Any) -> Any:

@@ -56,7 +56,7 @@ class OpFormula:
         self._watch(self._dependencies.tables())
         if not getattr(self._function, "__module__", "").startswith("opbridge."):
             _functions[self._name] = self._function
-        hook("arguments").openers[self._name] = self._open
+        hook("arguments").set_opener(self._name, self._open)
         vars(self._op)["_reference"] = self._reference
         _native.Formula(source).stand_behind(self._name, is_news)
 
@@ -78,12 +78,13 @@ class OpFormula:
 
     def _open(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Sees each call that does not take the native way in."""
-        if not self._op._is_unchanged():
-            if not self._dependencies.are_current():
-                fresh = OpFormula(self._op, self._function)
-                fresh.install(is_news=False)
-                return fresh._open(args, kwargs)
-            self._watch(self._dependencies.tables())  # The change was harmless.
+        if self._op._is_undisturbed():
+            return NotImplemented
+        if not self._dependencies.are_current():
+            fresh = OpFormula(self._op, self._function)
+            fresh.install(is_news=False)
+            return fresh._open(args, kwargs)
+        self._watch(self._dependencies.tables())  # Any change was harmless.
         if not (is_recorded() or (torch._C._is_tracing() and _is_for_onnx())):
             if self._name in _functions and torch.compiler.is_compiling():
                 self._dependencies.captures()
