@@ -1,5 +1,6 @@
 """Formulas under compilers, in bundles, in ONNX, and redefined."""
 
+import copy
 import json
 import os
 import types
@@ -196,6 +197,18 @@ def test_hooks_and_the_environment_are_followed(monkeypatch):
     assert op(x)[0] == 2
     monkeypatch.setenv("TEST_GAIN", "3")
     assert op(x)[0] == 6
+
+
+def test_a_graph_with_the_old_formula_gets_no_derivative_of_the_new_one():
+    define, x = opbridge.formula(UNARY, namespace=fresh_namespace()), torch.ones(2).requires_grad_()
+    op = define(lambda x: x * 2)
+    net = opbridge.compile(lambda x: op(x), x)
+    twin, pending = copy.deepcopy(net), net(x)
+    define(lambda x: x * 3)
+    for y in pending, twin(x):
+        assert y[0] == 2
+        with pytest.raises(RuntimeError, match="has been redefined"):
+            y.sum().backward()
 
 
 def test_a_frozen_graph_with_weights_asks_to_be_compiled_again():

@@ -85,6 +85,8 @@ def _compile_module(
         ways = (None, None) if freeze and has_state else (ModelState(recorder), again)
         net._watched.formulas = Redefinitions(name, formulas, arguments, *ways)
         net._watch(net._watched)
+        if not freeze:
+            net._gradients.model_settings.formulas = formulas
     return cast(nn.Module, net)
 
 

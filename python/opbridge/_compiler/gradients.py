@@ -80,6 +80,7 @@ class Gradients:
     ) -> None:
         """``fixed`` has the positions of the tensors whose sizes never vary."""
         self._function, self._convention = function, convention
+        self.model_settings = function.settings
         self._settings = Settings(name, fixed, may_draw=draws)
         self._dependencies = Dependencies()
         self._formula: _native.Formula | None = None
@@ -98,7 +99,7 @@ class Gradients:
         if not self._can_serve(tensors):
             return forward(arguments)
         scalars = [x for x in arguments if not isinstance(x, Tensor)]
-        if objection := self._function.settings.objection():
+        if objection := self.model_settings.objection():
             return self._refusing(f"{self._settings.name}: {objection}", forward, arguments)
         if self._formula is None or not self._dependencies.are_current():
             self._start(arguments, tensors)

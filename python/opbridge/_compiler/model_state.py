@@ -11,6 +11,7 @@ from opbridge import _native
 from opbridge._compiler.python_state import Snapshot
 from opbridge._compiler.recording import Recorder
 from opbridge._formulas.captures import Captures, TooManyObjectsError
+from opbridge._formulas.dependencies import Dependencies
 from opbridge._model_watch import Table
 from opbridge._modes import autocast_as, autocast_dtypes
 
@@ -50,6 +51,8 @@ class ModelSettings:
 
     def __init__(self, model: nn.Module, state: ModelState) -> None:
         self._model, self._state = model, state
+        #: Those of the ops whose formulas the graph holds, if there are any.
+        self.formulas: Dependencies | None = None
         self._tables: list[Table] = []
         self._numbers: list[Table] = []
         self._is_changed, self._refusal, self.asks_for_gradients = False, "", False
@@ -86,6 +89,8 @@ class ModelSettings:
         """Why a derivative would not be that of the model as it is now, or nothing."""
         if self._refusal:
             return self._refusal
+        if self.formulas is not None and not self.formulas.are_current():
+            return "a formula in its graph has been redefined. Run it again, or compile it again."
         if not _native.are_unchanged(self._tables):
             with self._state.restored():
                 self._is_changed = self._read().digest != self._digest

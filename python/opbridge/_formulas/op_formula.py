@@ -1,5 +1,6 @@
 """Puts a formula behind an op, keeps it current, and opens it for tracers."""
 
+import contextlib
 import hashlib
 import sys
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from opbridge import _native
-from opbridge._formulas.captures import Captures
+from opbridge._formulas.captures import Captures, TooManyObjectsError
 from opbridge._formulas.declared import Declared
 from opbridge._formulas.dependencies import FORMULAS, Dependencies, hook, note_call
 from opbridge._formulas.derivatives import Tensors
@@ -27,7 +28,10 @@ _functions: dict[str, Callable[..., Any]] = {}
 
 def digest_of_formulas() -> str:
     """For torch.compile's disk caches, which know an op only by its name."""
-    digests = [(op, Captures(function).digest) for op, function in sorted(_functions.items())]
+    digests = []
+    for op, function in sorted(_functions.items()):
+        with contextlib.suppress(TooManyObjectsError):  # No call of that op gets as far as a cache.
+            digests.append((op, Captures(function).digest))
     return hashlib.sha256(repr(digests).encode()).hexdigest()[:16] if digests else ""
 
 
