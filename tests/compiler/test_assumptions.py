@@ -294,10 +294,10 @@ def test_no_gradient_passes_a_write_under_func_grad():
         torch.func.grad(loss)(torch.tensor([-1.0, 1.0]))
 
 
-def test_what_pytorch_runs_gives_no_gradient_either():
+def test_what_pytorch_runs_of_a_frozen_model_gives_no_gradient_either():
     class Reversed(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x[x > 0])
 
-    net = opbridge.compile(Reversed.apply, torch.ones(2))
+    net = opbridge.compile(Reversed.apply, torch.ones(2), freeze=True)
     with torch.enable_grad(), pytest.raises(RuntimeError, match="only a forward pass"):
         net(torch.ones(2, requires_grad=True)).sum().backward()

@@ -52,13 +52,6 @@ def _convert(x: Tensor, dtype: torch.dtype) -> Any:
     return aten._to_copy(x, dtype=dtype)
 
 
-def _fill(x: Tensor, value: Any) -> Any:
-    """It does not read ``x``, which is often the result of an ``empty`` that would be a step."""
-    if not x.is_contiguous():
-        return NotImplemented
-    return torch.full(x.shape, value, dtype=x.dtype, device=x.device)
-
-
 def _var_mean(
     x: Tensor, dim: Sequence[int] | None = None, *, correction: Any = None, keepdim: bool = False
 ) -> Any:
@@ -189,7 +182,6 @@ def decompositions() -> dict[Any, Formula]:
     return table | {
         aten.addcmul.default: _for_floats(table[aten.addcmul.default]),
         prims.convert_element_type.default: _convert,
-        aten.fill.Scalar: _fill,
         aten.var_mean.correction: _var_mean,
         aten.var.correction: _var,
         aten.nll_loss_forward.default: _nll_loss,

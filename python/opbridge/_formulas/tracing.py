@@ -120,6 +120,13 @@ class _Job:
         return tracer
 
 
+def _fill(x: Tensor, value: Any) -> Any:
+    """It does not read ``x``, which in some derivatives is an ``empty`` that would be a step."""
+    if not x.is_contiguous():
+        return NotImplemented
+    return torch.full(x.shape, value, dtype=x.dtype, device=x.device)
+
+
 class _Tracer:
     def __init__(self, job: _Job, has_free_sizes: bool, has_free_scalars: bool) -> None:
         self._job, self.symbols = job, Symbols()
@@ -153,7 +160,7 @@ class _Tracer:
         self._module = module
 
     def _make_fx(self, function: Callable[..., Any]) -> fx.GraphModule:
-        table = with_float_formulas(decompositions())
+        table = with_float_formulas(decompositions() | {torch.ops.aten.fill.Scalar: _fill})
         with self.symbols.mode, enable_python_dispatcher():
             module: fx.GraphModule = make_fx(lambda *values: function(*values), table)(
                 *self._tensors, *self._scalars
