@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from opbridge import _native
 from opbridge._formulas.captures import Captures, TooManyObjectsError
+from opbridge._formulas.code import package_of
 from opbridge._formulas.declared import Declared
 from opbridge._formulas.dependencies import FORMULAS, Dependencies, hook, note_call
 from opbridge._formulas.derivatives import Tensors
@@ -58,7 +59,7 @@ class OpFormula:
         self._dependencies.add_op(self._name)
         self._dependencies.on_new_tables = self._watch
         self._watch(self._dependencies.tables())
-        if not getattr(self._function, "__module__", "").startswith("opbridge."):
+        if package_of(getattr(self._function, "__module__", None)) != "opbridge":
             _functions[self._name] = self._function
         hook("arguments").set_opener(self._name, self._open)
         vars(self._op)["_reference"] = self._reference
