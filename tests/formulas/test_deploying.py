@@ -189,6 +189,16 @@ def test_what_only_a_backward_reads_is_followed(monkeypatch):
         y.sum().backward()
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_keeps_a_custom_backward_and_a_bundle_still_needs_no_python(strict, tmp_path):
+    op, module = formula(UNARY, lambda x: Reversal.apply(x)), torch.nn.Module()
+    module.forward, x = (lambda x: op(x)), torch.ones(2, requires_grad=True)
+    program = torch.export.export(torch.nn.Sequential(module), (x,), strict=strict)
+    for each in program, program.run_decompositions():
+        assert torch.autograd.grad(each.module()(x).sum(), x)[0].tolist() == [-2, -2]
+    opbridge.compile(module, x).save(tmp_path / "reversal.opb")
+
+
 def test_hooks_and_the_environment_are_followed(monkeypatch):
     layer, x = torch.nn.Identity(), torch.ones(2)
     op = formula(UNARY, lambda x: layer(x) * float(os.environ.get("TEST_GAIN", "1")))

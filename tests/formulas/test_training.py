@@ -136,6 +136,16 @@ def test_a_derivative_belongs_to_the_model_as_it_was_compiled():
     assert_close(gradients(net, model, x), expected)
 
 
+def test_a_graph_from_eval_mode_does_not_train_without_its_dropout():
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.Dropout()).double().eval(), doubles(2, 3)
+    net = assert_trains_alike(model, x)
+    model.train()
+    y = net(x)
+    assert_close(y, model[0](x))
+    with pytest.raises(RuntimeError, match="the attribute 'training' has changed"):
+        y.sum().backward()
+
+
 def test_a_model_that_acts_otherwise_with_gradients_on_has_no_derivative():
     model, x = mlp(), doubles(2, 3)
     net = opbridge.compile(lambda x: model(x) * (2 if model(x).requires_grad else 3), x)

@@ -62,13 +62,15 @@ class ModelSettings:
             self._refusal = str(error).partition(": ")[2]
             return
         self._digest, self.asks_for_gradients = captures.digest, captures.asks_for_gradients()
-        # The mode may differ, and so may what the model itself assigns, such as a cached length.
-        names = captures.names - captures.assigned - {"training"}
+        # What the model itself assigns may differ, such as a cached length.
+        names = captures.names - captures.assigned
         for attributes, old in state.attributes:
             items = [
                 (name, old[name])
                 for name in names & old.keys()
                 if type(old[name]) in (bool, int, float, str)
+                # Each call checks a training mode that matters.
+                if not (name == "training" and old[name])
             ]
             self._numbers += [(attributes, -1, items)] if items else []
 

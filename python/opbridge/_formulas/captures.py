@@ -53,6 +53,8 @@ class Captures:
         #: The attributes that may be read, and those that are assigned.
         self.names = set(_IMPLIED.split())
         self.assigned: set[str] = set()
+        #: Whether it reaches a custom ``autograd.Function``.
+        self.has_own_backward = False
         #: The globals and attributes that each of the user's own functions names.
         self._mentions: set[frozenset[str]] = set()
         count = 0
@@ -193,13 +195,14 @@ class Captures:
         is_module, is_class = isinstance(value, types.ModuleType), isinstance(value, type)
         home = value.__name__ if is_module else (value if is_class else type(value)).__module__
         attributes = getattr(value, "__dict__", None) or {}
+        if is_class and issubclass(value, autograd.Function):
+            self.has_own_backward = True
+            self.names |= {"backward", "setup_context"}
         if self._is_fixed(home) and not _is_layer(value):
             is_plain = not attributes or callable(value)
             self._facts.append(value.__name__ if is_module else repr(value) if is_plain else "")
             if is_module or is_class or package_of(home) == "torch" or isinstance(value, Op):
                 return
-        if is_class and issubclass(value, autograd.Function):
-            self.names |= {"backward", "setup_context"}
         items = [
             (name, attributes[name])
             for name in sorted({*self.names, "__wrapped__"} & attributes.keys())

@@ -129,6 +129,11 @@ class Dependencies:
         guards.add(torch._guards.Guard(GlobalStateSource(), add))
 
 
+def is_collected() -> bool:
+    """Whether opbridge itself is tracing."""
+    return _collector.get() is not None
+
+
 def note_call(op: str) -> None:
     if (collector := _collector.get()) is not None:
         collector.add_op(op)

@@ -15,7 +15,7 @@ from opbridge import _native
 from opbridge._formulas.captures import Captures, TooManyObjectsError
 from opbridge._formulas.code import package_of
 from opbridge._formulas.declared import Declared
-from opbridge._formulas.dependencies import FORMULAS, Dependencies, hook, note_call
+from opbridge._formulas.dependencies import FORMULAS, Dependencies, hook, is_collected, note_call
 from opbridge._formulas.derivatives import Tensors
 from opbridge._formulas.op_function import OpFunction
 from opbridge._formulas.parameters import assemble, bind, check_takes
@@ -108,6 +108,10 @@ class OpFormula:
         if any(map(is_traceable_wrapper_subclass, tensors)) or (
             self._backwards and _may_differentiate(tensors)
         ):
+            return False
+        # Export would drop a custom backward. A graph of ours takes its derivatives from the model.
+        is_exported = torch.compiler.is_exporting() and not is_collected()
+        if is_exported and self._dependencies.captures().has_own_backward:
             return False
         numbers = pytree.tree_leaves([values, [list(x.shape) for x in tensors]])
         is_symbolic = any(isinstance(x, torch.SymInt | torch.SymFloat) for x in numbers)
