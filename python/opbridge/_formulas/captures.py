@@ -5,6 +5,7 @@ import collections
 import contextvars
 import functools
 import hashlib
+import io
 import os
 import random
 import sys
@@ -15,7 +16,8 @@ from typing import Any
 
 from torch import Tensor, autograd, nn
 
-from opbridge._formulas.code import is_library, package_of, read_code
+from opbridge._formulas.code import is_known, is_library, package_of, read_code
+from opbridge._formulas.tallies import Variable, can_advance
 from opbridge._model_watch import Table
 from opbridge._native import Op
 
@@ -80,6 +82,8 @@ class Captures:
         #: The names by which it reaches tensors or arrays, and state that no trace can follow.
         self.tensors: list[str] = []
         self.volatile: list[str] = []
+        #: The numbers and lists that the function could change.
+        self.variables: list[Variable] = []
         self._facts: list[Any] = []
         seen: dict[int, tuple[int, Any]] = {}
         pending = [("", root)]
@@ -128,7 +132,9 @@ class Captures:
         return ()
 
     def _is_volatile(self, value: Any) -> bool:
-        """A generator of random numbers, or state that each thread has its own of."""
+        """An iterator, a generator of random numbers, or state that each thread has its own of."""
+        if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            return True
         if isinstance(value, types.ModuleType):
             is_numpy = value.__name__ == "numpy" and any(
                 "random" in names for names in self._mentions
@@ -151,6 +157,10 @@ class Captures:
         if is_mutable and (items or size >= 0):
             self.tables.append((table, size, items))
 
+    def _note_variable(self, name: str, owner: Any, key: Any, value: Any) -> None:
+        if can_advance(value):
+            self.variables.append(Variable(name, owner, key, value))
+
     def _watch_result(self, read: Callable[[], object], is_fact: bool = True) -> None:
         self._facts.append(read() if is_fact else None)
         self.tables.append((_Computed(read), -1, [(None, True)]))
@@ -160,7 +170,11 @@ class Captures:
         self._watch(value, len(value), items, is_mutable=not isinstance(value, tuple))
         if isinstance(value, collections.OrderedDict) and len(value) > 1:
             self._watch_result(lambda: list(value), is_fact=False)
-        return [(f"{path}[{key!r}]", item) for key, item in items]
+        parts = [(f"{path}[{key!r}]", item) for key, item in items]
+        for (key, item), (name, _) in zip(items, parts, strict=True):
+            if isinstance(value, dict | list):
+                self._note_variable(name, value, key, item)
+        return parts
 
     def _function(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
         code, module = read_code(function.__code__), function.__globals__
@@ -173,8 +187,10 @@ class Captures:
         ):
             if cell != types.CellType() and (not is_fixed or callable(cell.cell_contents)):
                 self._watch(cell, -1, [(name, cell.cell_contents)], is_mutable=not is_fixed)
+                self._note_variable(name, cell, "cell_contents", cell.cell_contents)
                 yield name, cell.cell_contents
         if is_fixed:
+            yield from self._settings(module, code.globals)
             return
         self.names |= code.strings
         self._mentions.add(code.names)
@@ -187,9 +203,21 @@ class Captures:
         names = code.globals | (self.names if "globals" in code.globals else set())
         items = [(name, module[name]) for name in sorted(names & module.keys())]
         self._watch(module, -1, items)
+        for name, item in items:
+            self._note_variable(name, module, name, item)
         yield from items
         yield from ((name, sys.modules.get(name)) for name in sorted(code.imports))
         yield "a default", (function.__defaults__, tuple((function.__kwdefaults__ or {}).values()))
+
+    def _settings(self, module: dict[str, Any], names: frozenset[str]) -> Parts:
+        """An installed package's numbers, and the functions and submodules that lead to more."""
+        package = package_of(module.get("__name__"))
+        if is_known(package):
+            return ()
+        items = [(name, module[name]) for name in sorted(names & module.keys())]
+        items = [(name, x) for name, x in items if _is_setting(x, package)]
+        self._watch(module, -1, items)
+        return items
 
     def _object(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
         is_module, is_class = isinstance(value, types.ModuleType), isinstance(value, type)
@@ -201,6 +229,8 @@ class Captures:
         if self._is_fixed(home) and not _is_layer(value):
             is_plain = not attributes or callable(value)
             self._facts.append(value.__name__ if is_module else repr(value) if is_plain else "")
+            if is_module:
+                yield from self._settings(attributes, frozenset().union(*self._mentions))
             if is_module or is_class or package_of(home) == "torch" or isinstance(value, Op):
                 return
         items = [
@@ -212,9 +242,18 @@ class Captures:
         for name in sorted(self.names.intersection(getattr(type(value), "__slots__", ()))):
             self._watch_result(functools.partial(getattr, value, name, None), is_fact=False)
             items = [*items, (name, getattr(value, name, None))]
-        yield from ((f"{path}.{name}", item) for name, item in items)
+        for name, item in items:
+            owner = attributes if name in attributes and not is_class else value
+            self._note_variable(f"{path}.{name}", owner, name, item)
+            yield f"{path}.{name}", item
         if not is_module:
             yield from ((path, kind) for kind in (value.__bases__ if is_class else [type(value)]))
+
+
+def _is_setting(value: Any, package: str) -> bool:
+    if isinstance(value, types.ModuleType):
+        return package_of(value.__name__) == package and value.__name__ != "numpy.random"
+    return type(value) in (bool, int, float, str, types.FunctionType, types.SimpleNamespace)
 
 
 def _is_layer(value: Any) -> bool:

@@ -13,13 +13,16 @@ def package_of(module: str | None) -> str:
     return str(module).partition(".")[0]
 
 
+def is_known(package: str) -> bool:
+    return package in sys.stdlib_module_names or package in ("torch", "opbridge")
+
+
 @functools.cache
 def is_library(package: str) -> bool:
-    """Whether it is installed, so that nobody edits its code or its globals in this process."""
+    """Whether it is installed, so that nobody edits its code in this process."""
     path = getattr(sys.modules.get(package), "__file__", None) or ""
     is_installed = path.startswith((*site.getsitepackages(), site.getusersitepackages()))
-    is_known = package in sys.stdlib_module_names or package in ("torch", "opbridge")
-    return package != "__main__" and (is_installed or is_known)
+    return package != "__main__" and (is_installed or is_known(package))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,9 +10,11 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from opbridge import _native
+from opbridge._formulas.captures import Captures
 from opbridge._formulas.dependencies import Dependencies
 from opbridge._formulas.derivatives import Tensors
 from opbridge._formulas.parameters import Parameter, assemble, parameters_of
+from opbridge._formulas.tallies import changed_and_read
 from opbridge._formulas.trace import captured_tensor
 from opbridge._layouts import shares_memory
 from opbridge._modes import without_autocast
@@ -45,8 +46,11 @@ class OpFunction:
             _each(functools.partial(_presented, each, has_mut), x)
             for each, x in zip(self.inputs, prepared, strict=True)
         ]
+        captures = self._dependencies.captures()
         with self._dependencies.collecting(), self._only_reading(given), without_autocast():
             returned = self._function(*given)
+            if not _native.are_unchanged(captures.tables):
+                self._check_own_changes(captures, given)
         for each, value, seen in zip(self.inputs, prepared, given, strict=True):
             for x, copy in zip(_tensors(value), _tensors(seen), strict=True) if each.mut else ():
                 if copy is not x:
@@ -63,7 +67,9 @@ class OpFunction:
     def reference(self, values: Sequence[Any]) -> Any:
         """For tensors that may be wider than the signature's dtypes."""
         narrowed = [
-            _each(operator.methodcaller("to", getattr(torch, each.dtype)), x) if each.dtype else x
+            _each(functools.partial(torch.empty_like, dtype=getattr(torch, each.dtype)), x)
+            if each.dtype
+            else x
             for each, x in zip(self.inputs, values, strict=True)
         ]
         pairs = zip(values, _native.prepare_call(self._op, narrowed)[0], strict=True)
@@ -89,6 +95,22 @@ class OpFunction:
                 "might be another function's. Pass a bool instead."
             )
         self._dependencies.check_before_derivative(self._op)
+
+    def _check_own_changes(self, before: Captures, given: Sequence[Any]) -> None:
+        # Importing the tracer takes seconds.
+        from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+        with disable_proxy_modes_tracing(), torch.no_grad():
+            name = changed_and_read(
+                before.variables,
+                Captures(self._function).variables,
+                lambda: self._function(*_each(Tensor.clone, given)),
+            )
+        if name is not None:
+            raise RuntimeError(
+                f"{self._op}: its formula both changes and reads {name!r}, and a trace would keep "
+                "one value of it. Change it outside, and pass it as a parameter."
+            )
 
     @contextlib.contextmanager
     def _only_reading(self, given: Sequence[Any]) -> Iterator[None]:
