@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import re
 import unittest
 
@@ -12,6 +13,7 @@ import opbridge
 from library.checks import REFERENCES
 from opbridge.testing import check_op
 from support import ROOT, built_module, fresh_namespace
+from support.formulas import formula
 
 
 @pytest.fixture(scope="module")
@@ -250,6 +252,25 @@ def test_the_formula_is_the_default_reference():
         check_op(cube, [(x, 1)])
     with pytest.raises(AssertionError, match="'y' differs"):
         check_op(cube, twice, [(x, 0)])
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: x.softmax(1), (3, 4)),
+        (lambda x: x.cumsum(0), (4,)),
+        (lambda x: x / x.max(), (4,)),
+    ],
+)
+def test_a_formula_that_is_rowwise_only_at_the_samples_rank(function, shape):
+    op = formula("f(x: float32[..., D]) -> (y: float32[..., D]) @rowwise", function)
+    with pytest.raises(AssertionError, match="@rowwise, but its formula's 'y' changes with the"):
+        check_op(op, [torch.linspace(1, 2, 12)[: math.prod(shape)].view(shape)])
+
+
+def test_a_formula_of_one_dtype_is_allowed_its_rounding():
+    op = formula("f(x: float32[N, 3]) -> (y: float32[N, 3])", lambda x: x.softmax(-1))
+    assert check_op(op, [torch.linspace(1, 2, 12).view(4, 3)]).derivatives == {1: ("x",)}
 
 
 def test_a_formula_supplies_the_gradient_that_a_sample_requires():

@@ -112,6 +112,19 @@ class Case:
 
         return self.map(change)
 
+    def stacked(self) -> "Case":
+        """With one more axis before `...`. Its first slice is this case, and its second differs."""
+        ranks = (x.dim() - len(p.axes) for _, p, x in self.tensors() if p.leading)
+        rank = max(ranks, default=0)
+
+        def change(parameter: Parameter, x: Tensor) -> Tensor:
+            if not parameter.leading:
+                return x
+            x = x[(None,) * (rank + len(parameter.axes) - x.dim())]
+            return torch.stack([x, x * 1.5 + 0.25 if is_inexact(x) else x])
+
+        return self.map(change)
+
     def variations(self) -> Iterator[tuple[str, "Case"]]:
         """Each comes with a few words that say what was varied."""
         for layout in LAYOUTS:

@@ -130,6 +130,8 @@ class _Checker:
         self.tally.skipped += undeclared(self.op, sample, expected)
         for variant in variants:
             self.check_variant(title, sample.cast(variant.device, variant.dtypes), comparison)
+        if self.op.rowwise and self.op.formula is not None:
+            self.check_rank(title, sample)
         for device in dict.fromkeys(variant.device for variant in variants):
             self.opcheck(sample, [variant for variant in variants if variant.device == device])
 
@@ -150,6 +152,15 @@ class _Checker:
                     f"{self.op.name}: {found.subject}.\n{found.detail}\n\n"
                     f"The smallest failing input, {smallest}"
                 ) from None
+
+    def check_rank(self, title: str, sample: Case) -> None:
+        try:
+            self.comparison.check_formula_in_a_batch(sample)
+        except Refusal as refusal:
+            self.tally.skipped.append(Skip(f"{title} with one more axis", f"it raised {refusal}"))
+        except Fault as fault:
+            message = f"{self.op.name}: {fault.subject}.\n{fault.detail}\n\nThe input, {sample}"
+            raise AssertionError(message) from None
 
     def count(self, case: Case, results: Results) -> None:
         self.tally.cases += 1

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -23,6 +23,10 @@ class Fault(Exception):
 
 class Refusal(Exception):
     """The reference raised, so the case makes no sense."""
+
+
+def _refusal(error: Exception) -> Refusal:
+    return Refusal(f"{type(error).__name__}: {error}".partition("\n")[0])
 
 
 @contextlib.contextmanager
@@ -66,7 +70,7 @@ class Comparison:
         try:
             expected = self.expect(case)
         except Exception as error:
-            raise Refusal(f"{type(error).__name__}: {error}".partition("\n")[0]) from error
+            raise _refusal(error) from error
         actual = self.run(case, self.orders)
         tolerance = Tolerance(lambda place: self.expect(case, place), self.rtol, self.atol)
         for key in expected | actual:
@@ -93,6 +97,21 @@ class Comparison:
                 if detail := tolerance.mismatch(key, joined, whole[key]):
                     subject = f"it is marked @rowwise, but a row of {key} depends on others"
                     raise Fault(subject, detail)
+
+    def check_formula_in_a_batch(self, case: Case) -> None:
+        """A kernel sees `...` as one axis, but a formula sees the axis that `vmap` adds."""
+        assert self.op.formula is not None
+        formula = replace(self, reference=self.op.formula, orders=())
+        try:
+            alone, batch = formula.expect(case), formula.expect(case.stacked())
+        except Exception as error:
+            raise _refusal(error) from error
+        tolerance = Tolerance(lambda place: formula.expect(case, place), None, None)
+        for key, both in batch.items():
+            first = both[0] if both is not None and both.dim() else both
+            if detail := tolerance.mismatch(key, first, alone[key]):
+                subject = f"it is marked @rowwise, but its formula's {key} changes with the rank"
+                raise Fault(subject, f"Count the formula's axes from the last.\n{detail}")
 
     def reduce(self, case: Case, fault: Fault) -> tuple[Case, Fault]:
         for smaller in case.simplifications():
