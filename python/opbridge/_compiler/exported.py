@@ -76,14 +76,13 @@ def _compile_module(
     recorder = Recorder(module, name, paths_requiring_grad(arguments))
     with _plain_modes(), (formulas := Dependencies()).collecting():
         request = Request(name, bound, freeze, cuda_graph)
-        net, has_state = _compile(recorder, request, Example(arguments, dynamic_shapes))
+        net, state = _compile(recorder, request, Example(arguments, dynamic_shapes))
     if formulas.has_ops():
 
         def again(example: Arguments) -> nn.Module:
             return _compile_module(module, name, example, dynamic_shapes, freeze, cuda_graph)
 
-        ways = (None, None) if freeze and has_state else (ModelState(recorder), again)
-        net._watched.formulas = Redefinitions(name, formulas, arguments, *ways)
+        net._watched.formulas = Redefinitions(name, formulas, arguments, state, again)
         net._watch(net._watched)
         if not freeze:
             net._gradients.model_settings.formulas = formulas
@@ -140,8 +139,10 @@ def _plain_modes() -> Iterator[None]:
         torch.set_autocast_cache_enabled(had_cache)
 
 
-def _compile(recorder: Recorder, request: Request, example: Example) -> tuple[Any, bool]:
-    """Also tells whether the model reads any tensor besides its arguments."""
+def _compile(
+    recorder: Recorder, request: Request, example: Example
+) -> tuple[Any, ModelState | None]:
+    """Also gives the model's state for later traces, unless the graph has frozen its weights."""
     recording, layouts = _record(recorder, example)
     probes.refuse_python_state(recorder, recording)
     written = recording.aliasing.written() & recording.state.keys()
@@ -159,14 +160,17 @@ def _compile(recorder: Recorder, request: Request, example: Example) -> tuple[An
     net = main.build(convention, alternatives)
     captured = None if request.freeze else [main.weights[name] for name in convention.transient]
     net._watch(watch_model(recorder, recording, captured, convention.trains))
-    if not request.freeze:
-        share_state(net, recorder.model)
-        net._gradients = _gradients(recorder, recording, main, convention, example)
-    return net, not all(map(is_literal, recording.state))
+    if request.freeze:
+        return net, ModelState(recorder) if all(map(is_literal, recording.state)) else None
+    share_state(net, recorder.model)
+    state = ModelState(recorder)
+    net._gradients = _gradients(recorder, state, recording, main, convention, example)
+    return net, state
 
 
 def _gradients(
     recorder: Recorder,
+    state: ModelState,
     recording: Recording,
     main: Lowering,
     convention: Convention,
@@ -175,9 +179,7 @@ def _gradients(
     varying = [node.name in main.argument_names for node in recording.inputs]
     held = {id(main.weights[name]) for name in convention.transient} | recording.noticed.aliased
     weights = list(main.weights.values())
-    function = ModelFunction(
-        recorder, ModelState(recorder), example.arguments, varying, weights, held
-    )
+    function = ModelFunction(recorder, state, example.arguments, varying, weights, held)
     if function.settings.asks_for_gradients and probes.depends_on_gradients(recorder, recording):
         function.settings.refuse(
             "the model computes something else when gradients are on, and its graph was traced "

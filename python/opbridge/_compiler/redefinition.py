@@ -34,9 +34,9 @@ class Redefinitions:
         dependencies: Dependencies,
         example: Any,
         state: ModelState | None,
-        compile_again: Callable[[Any], nn.Module] | None,
+        compile_again: Callable[[Any], nn.Module],
     ) -> None:
-        """The last two are None for a frozen graph, whose weights the model may no longer have."""
+        """``state`` is None for a frozen graph, whose weights the model may no longer have."""
         self._name, self._dependencies = name, dependencies
         self._state, self._compile_again = state, compile_again
         self._example = pytree.tree_map_only(Tensor, _Blank, example)
@@ -56,7 +56,7 @@ class Redefinitions:
             self._dependencies.guard_compiled_caller()
 
     def _fresh(self, net: Any) -> Any:
-        if self._state is not None and self._compile_again is not None:
+        if self._state is not None:
             with self._state.restored():
                 fresh = self._compile_again(
                     pytree.tree_map_only(_Blank, _Blank.tensor, self._example)
