@@ -95,6 +95,11 @@ def _with_checks(
             if is_plain or value is _ABSENT or (optional and value is None):
                 continue
             if length:
+                if getattr(value, "ndim", 0):
+                    raise RuntimeError(
+                        f"{op}: '{name}' takes a list of {length} numbers, but is given "
+                        f"{type(value).__name__}. Call its tolist()."
+                    )
                 items = value if isinstance(value, list | tuple) else [value] * length
                 value = [_number(torch, op, name, kind, item) for item in items]
             else:

@@ -20,6 +20,9 @@ void pick(Context context, In<float, 2> x, int64_t row, int64_t column, Out<floa
 }
 OPBRIDGE_EXPORT(pick, "(x: float32[M, N], at: int[2] = [0, 1]) -> (y: float32[])");
 
+void careless(Optional<In<float, 0>> x, Optional<double> k, Out<float, 0> y) { y() = x() * *k; }
+OPBRIDGE_EXPORT(careless, "(x: float32[]?, k: float?, y: mut float32[]) -> ()");
+
 void crop(In<float, 2> x, int64_t, int64_t, double scale, double shift, Out<float, 2> y) {
   for (int64_t i = 0; i < y.size(0); ++i)
     for (int64_t j = 0; j < y.size(1); ++j) y(i, j) = x(i, j) * scale + shift;
@@ -43,6 +46,19 @@ def test_debug_checks_each_index(lib, at, index, extent):
     message = f"inline::pick: .*index {index} is out of range for an extent of {extent}"
     with pytest.raises(RuntimeError, match=message):
         lib.pick(x, at)
+
+
+def test_debug_checks_optional_arguments(lib):
+    lib.careless(torch.tensor(2.0), 3.0, y := torch.zeros(()))
+    assert y == 6
+    for x, k in (None, 3.0), (torch.tensor(2.0), None):
+        with pytest.raises(RuntimeError, match=r"inline::careless: .*optional .* is absent"):
+            lib.careless(x, k, y)
+
+
+def test_a_fixed_list_is_no_tensor(lib):
+    with pytest.raises(RuntimeError, match="'at' takes a list of 2 numbers, but is given Tensor"):
+        lib.pick(torch.ones(2, 2), torch.tensor([0, 1]))
 
 
 def test_fixed_lists_and_min_and_max(lib):

@@ -28,7 +28,10 @@ class Optional<T> {
   Optional() = default;
   OPBRIDGE_HOST_DEVICE explicit Optional(T value) : value_(value), present_(true) {}
   OPBRIDGE_HOST_DEVICE explicit operator bool() const { return present_; }
-  OPBRIDGE_HOST_DEVICE T operator*() const { return value_; }
+  OPBRIDGE_HOST_DEVICE T operator*() const {
+    detail::check_present(present_);
+    return value_;
+  }
   [[nodiscard]] OPBRIDGE_HOST_DEVICE T value_or(T other) const { return present_ ? value_ : other; }
 
  private:

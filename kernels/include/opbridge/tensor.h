@@ -27,6 +27,19 @@ OPBRIDGE_HOST_DEVICE inline int64_t checked(int64_t index, [[maybe_unused]] int6
   return index;
 }
 
+/// The same for an argument that is marked `?`.
+OPBRIDGE_HOST_DEVICE inline void check_present([[maybe_unused]] bool is_present) {
+#ifdef OPBRIDGE_DEBUG
+  if (is_present) return;
+#ifdef __CUDA_ARCH__
+  printf("the kernel uses an optional argument that is absent\n");
+  __trap();
+#else
+  fail("the kernel uses an optional argument that is absent");
+#endif
+#endif
+}
+
 }  // namespace detail
 
 /// Kernels spell this through the aliases below.
@@ -67,6 +80,7 @@ class Tensor {
   template <class... Index>
   OPBRIDGE_HOST_DEVICE T& operator()(Index... index) const {
     static_assert(sizeof...(Index) == Rank, "give one index per axis");
+    if constexpr (Rank == 0) detail::check_present(data_ != nullptr);
     int64_t offset = 0;
     [[maybe_unused]] int axis = 0;
     ((offset += detail::checked(static_cast<int64_t>(index), sizes_[axis]) * stride(axis), ++axis),
