@@ -107,6 +107,7 @@ Json describe_parameters(const Signature& signature) {
                    {"choices", parameter.choices},
                    {"dtype", parameter.dtype ? Json(name_of(*parameter.dtype)) : Json()},
                    {"dynamic", dynamic},
+                   {"broadcasts", signature.broadcast && parameter.leading},
                    {"is_random", parameter.random},
                    {"mut", parameter.mut},
                    {"nograd", parameter.nograd},

@@ -80,6 +80,38 @@ def test_onnx(way, calculus, tmp_path):
     assert_close(torch.from_numpy(result), model(x))
 
 
+def in_onnx(function, inputs, dynamic_shapes):
+    reference = pytest.importorskip("onnx.reference")
+
+    class Model(torch.nn.Module):
+        def forward(self, x, w):
+            return function(x, w)
+
+    program = torch.onnx.export(
+        Model().eval(), inputs, dynamic_shapes=dynamic_shapes, verbose=False
+    )
+    evaluator = reference.ReferenceEvaluator(program.model_proto)
+    return lambda x, w: evaluator.run(None, {"x": x.numpy(), "w": w.numpy()})[0].tolist()
+
+
+def test_onnx_checks_the_sizes_that_broadcast_took_to_be_equal():
+    signature = "mean(x: T[...], w: T[...]) -> (y: T[]) @broadcast"
+    mean = formula(signature, lambda x, w: (x * w).sum() / w.sum())
+    run = in_onnx(mean, (torch.ones(3, 2), torch.ones(3, 2)), [{0: "a"}, {0: "b"}])
+    assert run(torch.ones(4, 2), torch.ones(4, 2)) == 1
+    with pytest.raises(ValueError, match="dimensions"):
+        run(torch.ones(4, 2), torch.ones(1, 2))
+
+
+def test_onnx_refuses_a_branch_on_a_size_that_varies():
+    op = formula("f(x: T[N], w: T[]) -> (y: T[N])", lambda x, w: x * (2 if x.shape[0] > 2 else w))
+    inputs = torch.ones(4), torch.ones(())
+    with pytest.raises(RuntimeError, match="branches on a size that varies"):
+        in_onnx(op, inputs, [{0: "n"}, None])
+    run = in_onnx(op, inputs, [{0: torch.export.Dim("n", min=3)}, None])
+    assert run(torch.ones(3), torch.ones(())) == [2, 2, 2]
+
+
 @pytest.mark.parametrize(
     "compiler",
     [lambda f, _: f, lambda f, _: compiled(f), opbridge.compile],

@@ -63,7 +63,8 @@ def rope_backward_backward(grad_grad_x: Tensor, cos: Tensor, sin: Tensor) -> Ten
 
 def cross_entropy(logits: Tensor, target: Tensor, ignore_index: int) -> Tensor:
     counts = target != ignore_index
-    classes = torch.where(counts, target, 0).unsqueeze(-1)
+    # ONNX would count a negative class from the end. One past the end raises everywhere.
+    classes = torch.where(counts, target.masked_fill(target < 0, 2**31 - 1), 0).unsqueeze(-1)
     picked = _wide(logits).log_softmax(-1).gather(-1, classes).squeeze(-1)
     return (torch.where(counts, -picked, 0).sum() / counts.sum()).to(logits.dtype)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from opbridge import _native
+from opbridge._formulas import for_onnx
 from opbridge._formulas.captures import Captures, TooManyObjectsError
 from opbridge._formulas.code import package_of
 from opbridge._formulas.declared import Declared
@@ -90,17 +90,29 @@ class OpFormula:
             fresh.install(is_news=False)
             return fresh._open(args, kwargs)
         self._watch(self._dependencies.tables())  # Any change was harmless.
-        if not (is_recorded() or (torch._C._is_tracing() and _is_for_onnx())):
+        if not (is_recorded() or (torch._C._is_tracing() and for_onnx.is_exporting())):
             if self._name in _functions and torch.compiler.is_compiling():
                 self._dependencies.captures()
                 self._dependencies.guard_compiled_caller()
             return NotImplemented
         values = self._bind(args, kwargs)
-        if values is None or not (_is_for_onnx() or self._stands_alone(values)):
+        if values is None or not (for_onnx.is_exporting() or self._stands_alone(values)):
             return NotImplemented
         note_call(self._name)
-        results = self._body(values)
+        results = self._body_for_onnx(values) if for_onnx.is_exporting() else self._body(values)
         return results[0] if len(results) == 1 else tuple(results) or None
+
+    def _body_for_onnx(self, values: list[Any]) -> list[Tensor | None]:
+        if self._needs_fixed_numbers(values):
+            for_onnx.refuse_branch(self._name)
+        with for_onnx.without_branches(self._name):
+            return self._body(for_onnx.with_sizes_checked(self._body.inputs, values))
+
+    def _needs_fixed_numbers(self, values: Sequence[Any]) -> bool:
+        leaves = pytree.tree_leaves(values)
+        numbers = leaves + [size for x in leaves if isinstance(x, Tensor) for size in x.shape]
+        is_symbolic = any(isinstance(x, torch.SymInt | torch.SymFloat) for x in numbers)
+        return is_symbolic and self._dependencies.needs_plain_numbers()
 
     def _stands_alone(self, values: Sequence[Any]) -> bool:
         """Whether no kernel or declared backward would take part, nor a subclass's own rule."""
@@ -113,9 +125,7 @@ class OpFormula:
         is_exported = torch.compiler.is_exporting() and not is_collected()
         if is_exported and self._dependencies.captures().has_own_backward:
             return False
-        numbers = pytree.tree_leaves([values, [list(x.shape) for x in tensors]])
-        is_symbolic = any(isinstance(x, torch.SymInt | torch.SymFloat) for x in numbers)
-        if is_symbolic and self._dependencies.needs_plain_numbers():
+        if self._needs_fixed_numbers(values):
             return False
         return _native.server_of(self._name, values) == "formula"
 
@@ -123,8 +133,3 @@ class OpFormula:
 def _may_differentiate(tensors: Sequence[Tensor]) -> bool:
     is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     return is_tracked or torch._C._are_functorch_transforms_active()
-
-
-def _is_for_onnx() -> bool:
-    onnx = sys.modules.get("torch.onnx")
-    return onnx is not None and bool(onnx.is_in_onnx_export())

@@ -25,6 +25,7 @@ class Parameter:
     dtype: str | None
     #: For each axis after ``...``, its name if it is ``dyn``.
     dynamic: list[str]
+    broadcasts: bool
     is_random: bool
     mut: bool
     nograd: bool
