@@ -10,8 +10,10 @@
 
 namespace opbridge {
 
-/// A dictionary, a sequence or a closure's cell, its size, and the very objects that it must hold
-/// at some keys. The size may be -1, for any.
+/// A dictionary, a sequence, a closure's cell or another object, its size, and the very objects
+/// that it must hold at some keys. The size may be -1, for any. In a dictionary, NotImplemented
+/// stands for a key that must be absent. Elsewhere a string is the name of an attribute, except in
+/// the read-only dictionary of a class.
 using WatchedTable = std::tuple<pybind11::object, Py_ssize_t,
                                 std::vector<std::pair<pybind11::object, pybind11::object>>>;
 
@@ -27,8 +29,14 @@ inline bool is_unchanged(const WatchedTable& watched) {
   if (size >= 0 && size != (is_dict ? PyDict_GET_SIZE(table.ptr()) : PyObject_Size(table.ptr())))
     return false;
   for (const auto& [key, value] : items) {
-    if (is_dict ? item(table.ptr(), key) != value.ptr() : !pybind11::object(table[key]).is(value))
+    if (is_dict) {
+      const PyObject* found = PyDict_GetItem(table.ptr(), key.ptr());
+      if ((found != nullptr ? found : Py_NotImplemented) != value.ptr()) return false;
+    } else if (PyUnicode_Check(key.ptr()) && !Py_IS_TYPE(table.ptr(), &PyDictProxy_Type)) {
+      if (!pybind11::getattr(table, key).is(value)) return false;
+    } else if (!pybind11::object(table[key]).is(value)) {
       return false;
+    }
   }
   return true;
 }

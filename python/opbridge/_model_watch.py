@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 #: A dict or a list, its size or -1 for any, and the very objects that it must hold at some keys.
+#: ``binding/watched.h`` says what else it may be.
 Table = tuple[Any, int, list[tuple[Any, Any]]]
+#: The object for a key that a dict must not have.
+ABSENT: Any = NotImplemented
 
 
 @dataclasses.dataclass

@@ -156,6 +156,12 @@ def test_a_shape_that_fits_only_by_chance_is_refused_later():
         op(torch.ones(2, 3))
 
 
+def test_an_error_gives_sizes_as_numbers():
+    head = formula("head(x: T[N], k: int) -> (y: T[min(N, k)])", lambda x, k: x[:k])
+    with pytest.raises(RuntimeError, match=r"N is 4 .* k is -1"):
+        head(torch.ones(4), -1)
+
+
 def test_captured_tensors_are_refused_however_they_are_reached():
     weight, array, layer = torch.ones(3), numpy.ones(3, "float32"), torch.nn.Linear(3, 3)
     holder = types.SimpleNamespace(hidden=weight)

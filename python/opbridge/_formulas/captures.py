@@ -4,21 +4,24 @@ import array
 import collections
 import contextvars
 import functools
+import gc
 import hashlib
 import io
 import os
 import random
+import re
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
 from typing import Any
 
 from torch import Tensor, autograd, nn
 
 from opbridge._formulas.code import is_known, is_library, package_of, read_code
 from opbridge._formulas.tallies import Variable, can_advance
-from opbridge._model_watch import Table
+from opbridge._model_watch import ABSENT, Table
 from opbridge._native import Op
 
 #: The most objects that one function may reach.
@@ -26,6 +29,8 @@ MOST_OBJECTS = 100_000
 #: Python or PyTorch reads these on the code's behalf.
 _IMPLIED = "__call__ forward _modules _parameters _buffers _forward_hooks _forward_pre_hooks"
 _SEQUENCES = (list, tuple, collections.deque)
+
+_VIEWS = (types.BuiltinMethodType, types.MappingProxyType, MappingView, weakref.ref)
 
 #: Objects, each with the expression that reaches it.
 Parts = Iterable[tuple[str, Any]]
@@ -59,6 +64,7 @@ class Captures:
         self.has_own_backward = False
         #: The globals and attributes that each of the user's own functions names.
         self._mentions: set[frozenset[str]] = set()
+        self._lookups: set[str] = set()
         count = 0
         while count != len(self.names):  # Code that is found late may name an earlier attribute.
             count = len(self.names)
@@ -75,6 +81,10 @@ class Captures:
         """Whether it may tell a symbol from the number that this stands for."""
         kinds = {"int", "float", "Number", "Real", "Integral"}
         return any(names & {"isinstance", "type"} and names & kinds for names in self._mentions)
+
+    def optional_names(self) -> set[str]:
+        """Those that the code may look for with ``getattr`` or ``hasattr``."""
+        return {name for name in self._lookups if name.isidentifier()}
 
     def _search(self, root: Any) -> None:
         #: While these hold, so does the digest.
@@ -115,6 +125,8 @@ class Captures:
             return self._function(value)
         elif isinstance(value, types.MethodType):
             return [(path, value.__func__), (path, value.__self__)]
+        elif isinstance(value, _VIEWS):
+            return [(path, each) for each in _seen_through(value)]
         elif isinstance(value, functools.partial):
             return [(path, each) for each in (value.func, value.args, value.keywords)]
         elif isinstance(value, property | staticmethod | classmethod):
@@ -189,25 +201,43 @@ class Captures:
                 self._watch(cell, -1, [(name, cell.cell_contents)], is_mutable=not is_fixed)
                 self._note_variable(name, cell, "cell_contents", cell.cell_contents)
                 yield name, cell.cell_contents
+        # The registry is that of functools.singledispatch.
+        for name in sorted(({"registry"} if is_fixed else self.names) & vars(function).keys()):
+            yield from self._attribute(function.__name__, vars(function), name)
         if is_fixed:
             yield from self._settings(module, code.globals)
             return
         self.names |= code.strings
         self._mentions.add(code.names)
+        self._lookups |= code.strings if code.names & {"getattr", "hasattr"} else set()
+        # IPython's %autoreload gives a function new code.
+        parts = "__code__", "__defaults__", "__kwdefaults__"
+        self._watch(function, -1, [(name, getattr(function, name)) for name in parts])
         if code.names & {"environ", "getenv"}:
             self._watch_result(
                 lambda: [
                     os.environ.get(name) for name in sorted(code.strings) if name.isidentifier()
                 ]
             )
-        names = code.globals | (self.names if "globals" in code.globals else set())
+        if code.globals & {"eval", "exec"}:
+            self.names.update(*(re.findall(r"\w+", text) for text in code.strings))
+        names = code.globals | (self.names if code.globals & {"globals", "eval", "exec"} else set())
         items = [(name, module[name]) for name in sorted(names & module.keys())]
-        self._watch(module, -1, items)
+        builtins = [(name, ABSENT) for name in sorted(code.globals - module.keys())]
+        self._watch(module, -1, items + builtins)
         for name, item in items:
             self._note_variable(name, module, name, item)
         yield from items
-        yield from ((name, sys.modules.get(name)) for name in sorted(code.imports))
-        yield "a default", (function.__defaults__, tuple((function.__kwdefaults__ or {}).values()))
+        imports = code.imports | (
+            code.strings if code.names & {"modules", "import_module"} else set()
+        )
+        yield from ((name, sys.modules.get(name)) for name in sorted(imports))
+        yield "a default", (function.__defaults__, function.__kwdefaults__)
+
+    def _attribute(self, path: str, attributes: dict[str, Any], name: str) -> Parts:
+        self._watch(attributes, -1, [(name, attributes[name])])
+        self._note_variable(f"{path}.{name}", attributes, name, attributes[name])
+        return [(f"{path}.{name}", attributes[name])]
 
     def _settings(self, module: dict[str, Any], names: frozenset[str]) -> Parts:
         """An installed package's numbers, and the functions and submodules that lead to more."""
@@ -233,10 +263,12 @@ class Captures:
                 yield from self._settings(attributes, frozenset().union(*self._mentions))
             if is_module or is_class or package_of(home) == "torch" or isinstance(value, Op):
                 return
-        items = [
-            (name, attributes[name])
-            for name in sorted({*self.names, "__wrapped__"} & attributes.keys())
-        ]
+        # A library's mapping, such as a ConfigParser, is read by code that is not followed.
+        is_table = isinstance(value, Mapping) and value is not os.environ
+        names = attributes.keys() if is_table else {*self.names, "__wrapped__"} & attributes.keys()
+        items = [(name, attributes[name]) for name in sorted(names)]
+        if not (is_module or is_class or self._is_fixed(home)):
+            self._watch(value, -1, [("__class__", type(value))])
         if hasattr(value, "__dict__"):  # A new attribute may hide one of the class's.
             self._watch(vars(value), -1 if is_module or is_class else len(attributes), items)
         for name in sorted(self.names.intersection(getattr(type(value), "__slots__", ()))):
@@ -248,6 +280,14 @@ class Captures:
             yield f"{path}.{name}", item
         if not is_module:
             yield from ((path, kind) for kind in (value.__bases__ if is_class else [type(value)]))
+
+
+def _seen_through(view: Any) -> list[Any]:
+    if isinstance(view, weakref.ref):
+        return [view()]
+    if isinstance(view, types.BuiltinMethodType):
+        return [view.__name__, view.__self__]
+    return gc.get_referents(view)
 
 
 def _is_setting(value: Any, package: str) -> bool:

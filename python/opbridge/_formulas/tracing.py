@@ -4,6 +4,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import os
+import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -95,7 +96,8 @@ class _Job:
             try:
                 return self._record(True, has_free_scalars)
             except Exception as error:
-                if str(error).startswith(f"{self.settings.name}: "):
+                names_symbols = re.search(r"\bs\d+\b", str(error))  # The last try gives numbers.
+                if str(error).startswith(f"{self.settings.name}: ") and not names_symbols:
                     raise
         return self._record(False, False)
 

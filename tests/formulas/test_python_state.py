@@ -1,9 +1,12 @@
-"""A formula that changes Python state, or reads an installed package's."""
+"""The Python state that a formula reads or changes."""
 
 import collections
+import configparser
+import functools
 import itertools
 import sys
 import types
+import weakref
 
 import pytest
 import torch
@@ -105,3 +108,45 @@ def test_an_installed_packages_settings_are_watched(monkeypatch):
     op = formula(UNARY, lambda x: package.scaled(x) + package.SHIFT)
     for package.SCALE, package.SHIFT in (1, 1), (2, 1), (2, 5):
         assert op(torch.ones(2)).tolist() == [package.SCALE + package.SHIFT] * 2
+
+
+def test_state_is_followed_by_any_way(monkeypatch):
+    class Holder:
+        def __call__(self):
+            return self.k
+
+    class Other:
+        def __call__(self):
+            return 7
+
+    def helper(k=1):
+        return k
+
+    holder, table, parser = Holder(), {"k": 1}, configparser.ConfigParser()
+    holder.k = helper.k = 1
+    parser["a"] = table
+    ways = types.MappingProxyType(table), table.get, table.values(), weakref.ref(holder)
+    by_type = functools.singledispatch(lambda _: 1)
+
+    def factor():
+        viewed = ways[0]["k"] + ways[1]("k") + sum(ways[2]) + ways[3]()()
+        return viewed + helper() + helper.k + parser.getint("a", "k") + by_type(0) + abs(1)
+
+    op = formula(UNARY, lambda x: x * factor())
+    seen = set()
+    for change in (
+        lambda: None,
+        lambda: table.update(k=2),
+        lambda: setattr(holder, "k", 2),
+        lambda: setattr(holder, "__class__", Other),
+        lambda: setattr(helper, "k", 2),
+        lambda: setattr(helper, "__defaults__", (2,)),
+        lambda: setattr(helper, "__code__", (lambda k: k * 2).__code__),
+        lambda: parser.set("a", "k", "2"),
+        lambda: by_type.register(int, lambda _: 2),
+        lambda: monkeypatch.setitem(globals(), "abs", lambda _: 2),
+    ):
+        change()
+        assert op(torch.ones(2)).tolist() == [factor()] * 2
+        seen.add(factor())
+    assert len(seen) == 10
