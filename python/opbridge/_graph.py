@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from opbridge._model_watch import ModelWatch, follow_formulas
 
 #: Covers the names and attributes of the classes that a pickled graph holds.
 _PICKLE_VERSION = 1
+_Module = TypeVar("_Module", bound="Trainable")
 
 
 def add_weight(module: nn.Module, path: Sequence[str], weight: Tensor) -> None:
@@ -62,15 +63,28 @@ def write_back(
     return outputs[:count]
 
 
-class GraphModule(nn.Module):
+class Trainable(nn.Module):
+    #: A ``Gradients``, for a graph that shares the weights of the model that it was compiled from.
+    _gradients: Any = None
+    #: ``training`` cannot tell, since it starts as True.
+    _was_told_to_train = False
+
+    def train(self: _Module, mode: bool = True) -> _Module:
+        self._was_told_to_train = mode
+        return nn.Module.train(self, mode)
+
+    def _with_gradients(self, run: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        if is_dynamo_compiling() or self._gradients is None:
+            return run(arguments)
+        return self._gradients.call(run, arguments, self._was_told_to_train)
+
+
+class GraphModule(Trainable):
     """A graph that runs in one native call. Only ``compile`` and ``load_graph`` make one.
 
     It takes its inputs by position or by name, and returns one tensor or a tuple of them. Each call
     reads the weights that the module has at that moment.
     """
-
-    #: A ``Gradients``, for a graph that shares the weights of the model that it was compiled from.
-    _gradients: Any = None
 
     def __init__(self, graph: _native.Graph, weights: Sequence[Tensor]) -> None:
         super().__init__()
@@ -135,10 +149,7 @@ class GraphModule(nn.Module):
         elif result is not NotImplemented:
             return result
         arguments = [*self._bind(args, kwargs), *self._weights()]
-        if is_dynamo_compiling() or self._gradients is None:
-            outputs = self._run(arguments)
-        else:
-            outputs = self._gradients.call(self._run, arguments)
+        outputs = self._with_gradients(self._run, arguments)
         if self._output_count == 1:
             return outputs[0]
         return tuple(outputs[index] for index in range(self._output_count))

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import torch
@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from opbridge._compiler import probes
 from opbridge._compiler.aliasing import refuse_shared_memory, refuse_writes_to_shared_state
 from opbridge._compiler.calls import names_a_place, views_as_copies
+from opbridge._compiler.faithful import OutsideWriteError
 from opbridge._compiler.gradients import Gradients
 from opbridge._compiler.inner_derivatives import paths_requiring_grad
 from opbridge._compiler.lowering import Lowering, Request
@@ -37,6 +38,11 @@ class _Function(nn.Module):
         # Built-in functions and ops have no signature to read.
         has_signature = inspect.isfunction(function) or inspect.ismethod(function)
         self.forward = function if has_signature else lambda *inputs: function(*inputs)
+
+    def adopt(self, modules: Iterable[nn.Module]) -> None:
+        """Export follows the writes to a buffer only if a submodule holds it."""
+        for module in modules:
+            self.add_module(str(len(self._modules)), module)
 
 
 def compile_exported(
@@ -74,14 +80,20 @@ def _compile_module(
 ) -> nn.Module:
     bound = _signature(module).bind(*arguments[0], **arguments[1])
     recorder = Recorder(module, name, paths_requiring_grad(arguments))
-    with _plain_modes(), (formulas := Dependencies()).collecting():
-        request = Request(name, bound, freeze, cuda_graph)
-        net, state = _compile(recorder, request, Example(arguments, dynamic_shapes))
+
+    def again(example: Arguments) -> nn.Module:
+        return _compile_module(module, name, example, dynamic_shapes, freeze, cuda_graph)
+
+    try:
+        with _plain_modes(), (formulas := Dependencies()).collecting():
+            request = Request(name, bound, freeze, cuda_graph)
+            net, state = _compile(recorder, request, Example(arguments, dynamic_shapes))
+    except OutsideWriteError:
+        if not (isinstance(module, _Function) and recorder.outsiders):
+            raise
+        module.adopt(recorder.outsiders)
+        return again(arguments)
     if formulas.has_ops():
-
-        def again(example: Arguments) -> nn.Module:
-            return _compile_module(module, name, example, dynamic_shapes, freeze, cuda_graph)
-
         net._watched.formulas = Redefinitions(name, formulas, arguments, state, again)
         net._watch(net._watched)
         if not freeze:

@@ -1,6 +1,7 @@
 """Makes a trace show the calls that PyTorch would pass over, and notes those that it cannot."""
 
 import dataclasses
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from opbridge._compiler.sizes import SYMBOLIC
 aten = torch.ops.aten
 
 _STRIDE_READERS = (Tensor.is_contiguous, Tensor.stride, Tensor.dim_order)
+_IN_PLACE = re.compile(r".*[^_]_|__(setitem|iand|ior|ixor|ilshift|irshift)__")
 _VALUE_READERS = (
     *(Tensor.__bool__, Tensor.__complex__, Tensor.__float__, Tensor.__index__, Tensor.__int__),
     *(Tensor.__array__, Tensor.item, Tensor.numpy, Tensor.tolist, aten.item.default),
@@ -42,6 +44,8 @@ class Noticed:
     changes: dict[int, Hashable] = dataclasses.field(default_factory=dict)
     #: Whether it calls ``torch.autograd.grad``, or a transform that differentiates.
     differentiates: bool = False
+    #: If so, the ids of the buffers to which it gave no history, which its graph does not tell.
+    without_history: set[int] = dataclasses.field(default_factory=set)
     #: The NumPy arrays that it holds.
     arrays: list[Any] = dataclasses.field(default_factory=list)
 
@@ -56,6 +60,10 @@ class Noticed:
 
 class DifferentiatesError(BaseException):
     """The model must be traced in another way. No handler in its own code may take this."""
+
+
+class OutsideWriteError(RuntimeError):
+    """It is raised before the write, which the tracer would make on the real tensor."""
 
 
 class Faithful(TorchFunctionMode):
@@ -82,6 +90,11 @@ class Faithful(TorchFunctionMode):
             self._noticed.aliased |= aliased
             args, kwargs = pytree.tree_map(lambda x: self._stand_ins.get(id(x), x), (args, kwargs))
             leaves = pytree.arg_tree_leaves(*args, **kwargs)
+        if any(map(_is_real, _written(func, args, kwargs))):
+            raise OutsideWriteError(
+                f"{self._name}: it writes a tensor that is neither an argument nor one of its own "
+                "buffers. Make it an argument, a buffer, or a buffer of a submodule."
+            )
         sources = self._notice(func, leaves)
         result = self._call(func, args, kwargs)
         for y in pytree.tree_leaves(result) if sources else []:
@@ -137,6 +150,12 @@ class Faithful(TorchFunctionMode):
                 f"{self._name}: it assigns to a tensor's .data, which a graph cannot do. Write "
                 "`tensor.data.copy_(value)` instead."
             )
+
+
+def _written(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    name = getattr(func, "__name__", "")
+    is_in_place = _IN_PLACE.fullmatch(name) and name != "requires_grad_"
+    return pytree.tree_leaves([args[:1] if is_in_place else (), kwargs.get("out")])
 
 
 def _is_tracked(value: Any) -> bool:

@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.utils.weak import TensorWeakRef
 
 from opbridge import _native
 from opbridge._compiler.model_function import ModelFunction
@@ -69,6 +70,32 @@ def _generator(device: torch.device) -> torch.Generator:
     )
 
 
+class _Copies:
+    """Of the tensors that are trained. No version counter shows a fused optimizer's step or a write
+    through ``.data``, and eager's backward does not read every weight, as a second forward does.
+
+    Calls whose backwards are pending share a copy, as the steps of a recurrence do.
+    """
+
+    def __init__(self) -> None:
+        self._latest: dict[int, tuple[TensorWeakRef, TensorWeakRef]] = {}
+
+    def of(self, position: int, x: Tensor) -> Tensor:
+        if not (x.is_leaf and x.requires_grad):
+            return x
+        if position in self._latest:
+            source, copy = (cast(Tensor | None, each()) for each in self._latest[position])
+            if source is x and copy is not None and _have_same_values(copy, x):
+                return copy
+        copy = x.clone()
+        self._latest[position] = TensorWeakRef(x), TensorWeakRef(copy)
+        return copy
+
+
+def _have_same_values(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and a.device == b.device and torch.equal(a, b)
+
+
 class Gradients:
     def __init__(
         self,
@@ -87,6 +114,7 @@ class Gradients:
         self._keeper: Keeper | None = None
         #: The positions among the tensors of those that the model writes.
         self._written: list[int] = []
+        self._copies = _Copies()
 
     def __deepcopy__(self, memo: object) -> "Gradients":
         return self  # It takes the weights as arguments.
@@ -94,31 +122,41 @@ class Gradients:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
-    def call(self, forward: Forward, arguments: Sequence[Any]) -> Sequence[Any]:
+    def call(
+        self, forward: Forward, arguments: Sequence[Any], was_told_to_train: bool
+    ) -> Sequence[Any]:
         tensors = [x for x in arguments if isinstance(x, Tensor)]
         if not self._can_serve(tensors):
             return forward(arguments)
         scalars = [x for x in arguments if not isinstance(x, Tensor)]
-        if objection := self.model_settings.objection():
+        if objection := self.model_settings.objection_to_call(tensors, was_told_to_train):
             return self._refusing(f"{self._settings.name}: {objection}", forward, arguments)
         if self._formula is None or not self._dependencies.are_current():
             self._start(arguments, tensors)
         assert self._formula is not None
-        kept = [x.clone() if at in self._written else x for at, x in enumerate(tensors)]
         if self._settings.may_draw:
             state = _generator(_device_of(tensors)).get_state()
-            results = self._formula.apply([*kept, state], scalars, ())
+            results = self._formula.apply([*self._for_later(tensors), state], scalars, ())
             return write_back(
                 arguments, sorted(self._convention.writes), self._convention.untracked, results
             )
         if self._keeper is not None and _native.have_only_history(tensors):
-            outputs = self._keeper.apply(tensors, scalars)
-            if outputs is not None:
+            given = self._for_later(tensors) if self._keeper.recomputes else tensors
+            if (outputs := self._keeper.apply(given, scalars)) is not None:
                 return outputs
+        kept = self._for_later(tensors)
         outputs = forward(arguments) if self._written else self._without_history(forward, arguments)
         if not all(isinstance(y, Tensor) for y in outputs):
             self._keeper = None  # Its forward gives no numbers.
         return _with_derivatives(self._formula, kept, scalars, outputs)
+
+    def _for_later(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """For a derivative that computes the forward again."""
+        is_plain = _native.have_only_history(tensors)
+        return [
+            x.clone() if at in self._written else self._copies.of(at, x) if is_plain else x
+            for at, x in enumerate(tensors)
+        ]
 
     def _refusing(self, message: str, forward: Forward, arguments: Sequence[Any]) -> Sequence[Any]:
         """The forward still runs, since its caller may never ask for a derivative."""

@@ -13,22 +13,29 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from opbridge._compiler.model_state import ModelSettings, ModelState
+from opbridge._compiler.model_settings import ModelSettings
+from opbridge._compiler.model_state import ModelState
 from opbridge._compiler.recording import Recorder
 from opbridge._formulas.derivatives import Tensors, nodes_between
 
 
 class _Substituting(TorchFunctionMode):
-    """For the tensors that a model reaches other than through a module's attributes."""
+    """For the tensors that a model reaches other than through a module's attributes.
 
-    def __init__(self, stand_ins: Mapping[int, Any]) -> None:
+    It also says which weights require grad. In a trace only those do whose gradients are wanted.
+    """
+
+    def __init__(self, stand_ins: Mapping[int, Any], trainable: Mapping[int, bool]) -> None:
         super().__init__()
-        self._stand_ins = stand_ins
+        self._stand_ins, self._trainable = stand_ins, trainable
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = pytree.tree_map(
             lambda x: self._stand_ins.get(id(x), x), (args, kwargs or {})
         )
+        is_question = func == Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+        if is_question and id(args[0]) in self._trainable:
+            return self._trainable[id(args[0])]
         return func(*args, **kwargs)
 
 
@@ -62,7 +69,7 @@ class ModelFunction:
             for key, x in table.items()
             if id(x) in positions
         ]
-        self.settings = ModelSettings(self._model, state)
+        self.settings = ModelSettings(self._model, state, weights)
 
     def __call__(self, tensors: Tensors, scalars: Sequence[Any]) -> Tensors:
         """Takes the graph's inputs and then its weights. Gives the result's tensors."""
@@ -76,11 +83,13 @@ class ModelFunction:
                     next(scalar) if is_tracked is None else _as_input(next(tensor), is_tracked)
                 )
             weights = list(tensor)
+            trainable = dict(zip(map(id, weights), self.settings.trainable, strict=False))
             for table, key, position in self._places:
                 table[key] = weights[position]
             stand_ins = {id(x): weights[position] for x, position in self._held}
             args, kwargs = self._spec.unflatten([leaves[at] for at in range(len(leaves))])
-            with _Substituting(stand_ins) if stand_ins else contextlib.nullcontext():
+            needs_mode = stand_ins or trainable
+            with _Substituting(stand_ins, trainable) if needs_mode else contextlib.nullcontext():
                 result = self._model(*args, **kwargs)
         results = [y for y in pytree.tree_leaves(result) if isinstance(y, Tensor)]
         if stand_ins:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -137,7 +138,10 @@ def tracked_writes(recorder: Recorder, main: Recording) -> set[str]:
     """As ``Aliasing``'s. The model's ``no_grad`` blocks show only when gradients are on."""
     if not main.aliasing.tracked_writes():
         return set()
-    with torch.enable_grad():
+    # A later call may bring history in any argument.
+    leaves = pytree.tree_leaves_with_path(main.example.arguments)
+    paths = {pytree.keystr(at) for at, x in leaves if torch.is_tensor(x) and x.is_floating_point()}
+    with torch.enable_grad(), mock.patch.object(recorder, "tracked", paths):
         other = _again(recorder, main.example, None)
     recording = other or main
     plain = [
@@ -145,4 +149,6 @@ def tracked_writes(recorder: Recorder, main: Recording) -> set[str]:
         for node, x in recording.state.items()
         if not (isinstance(x, nn.Parameter) or getattr(x, "requires_grad", True))
     ]
-    return recording.aliasing.tracked_writes(plain)
+    cleared = recording.noticed.without_history
+    untracked = {node.name for node, x in recording.state.items() if id(x) in cleared}
+    return recording.aliasing.tracked_writes(plain) - untracked

@@ -15,11 +15,12 @@ from torch import Tensor, fx, nn
 from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 from torch.utils._pytree import MappingKey
 
 from opbridge._compiler.aliasing import Aliasing
-from opbridge._compiler.faithful import DifferentiatesError, Faithful, Noticed
+from opbridge._compiler.faithful import DifferentiatesError, Faithful, Noticed, OutsideWriteError
 from opbridge._compiler.inlining import inline_blocks
 from opbridge._compiler.inner_derivatives import call_as_one_graph
 from opbridge._compiler.python_state import (
@@ -123,6 +124,7 @@ class _Run:
         if torch.compiler.is_dynamo_compiling() or threading.get_ident() != self._thread:
             return
         if self._is_inside and id(vars(module)) not in self._recorder.modules:
+            self._recorder.outsiders.append(module)
             for attributes in self._recorder.add_modules(module):
                 self._attributes.save(attributes)
 
@@ -145,6 +147,11 @@ class _Run:
                 args, kwargs = self._prelude((args, kwargs))
             given = _tensors_by_path((args, kwargs))
             result = model._call_impl(*args, **kwargs)
+        if self.noticed.differentiates:
+            buffers = ((key, table.get(name)) for key, (table, name) in self._buffers.items())
+            self.noticed.without_history = {
+                key for key, x in buffers if x is not None and not x.requires_grad
+            }
         if gains_tensor(outer_variables(model.forward), entries(self._variables)):
             raise RuntimeError(
                 f"{self._recorder.name}: it assigns a tensor to a global or nonlocal variable, "
@@ -200,9 +207,12 @@ class Recorder:
         self._is_strict = False
         #: The attributes of each module that is part of the model or that it called, by their id.
         self.modules: dict[int, dict[str, Any]] = {}
+        #: The outermost of those that are no part of the model.
+        self.outsiders: list[nn.Module] = []
         self.add_modules(model)
         owner = getattr(model.forward, "__self__", None)
-        if isinstance(owner, nn.Module):
+        if isinstance(owner, nn.Module) and id(vars(owner)) not in self.modules:
+            self.outsiders.append(owner)
             self.add_modules(owner)
 
     def add_modules(self, root: nn.Module) -> list[dict[str, Any]]:
@@ -215,12 +225,20 @@ class Recorder:
         try:
             return self.record(example)
         except Exception as error:
-            if not (
-                self._is_strict or self.differentiates or str(error).startswith(f"{self.name}: ")
-            ):
+            # A tensor that NumPy made inside the model also looks like one from outside.
+            is_final = str(error).startswith(f"{self.name}: ") and not (
+                isinstance(error, OutsideWriteError) and not self.outsiders
+            )
+            if not (self._is_strict or self.differentiates or is_final):
                 self._is_strict = True
                 with contextlib.suppress(Exception), quietly():
                     return self._checked_by_a_run(self.record(example))
+            if isinstance(error, GuardOnDataDependentSymNode):
+                raise RuntimeError(
+                    f"{self.name}: its Python code needs a tensor's values, as a branch on them "
+                    "or a BatchNorm with momentum=None does, and a graph cannot follow that. Use "
+                    "torch.where or torch.cond, or use torch.compile."
+                ) from error
             raise
 
     def _checked_by_a_run(self, recording: Recording) -> Recording:

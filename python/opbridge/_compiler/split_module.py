@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from opbridge._compiler.aliasing import refuse_shared_memory
 from opbridge._compiler.split import number_as_tensor
 from opbridge._convention import Convention
-from opbridge._graph import GraphModule, add_weight, find_weights, write_back
+from opbridge._graph import GraphModule, Trainable, add_weight, find_weights, write_back
 from opbridge._layouts import shares_memory
 from opbridge._library import StrPath
 from opbridge._model_watch import ModelWatch, follow_formulas
@@ -37,13 +37,12 @@ class _NoDerivative(torch.autograd.Function):
         )
 
 
-class SplitModule(nn.Module):
+class SplitModule(Trainable):
     """Compiled graphs, with PyTorch running the nodes between them."""
 
     _alternatives: Sequence["SplitModule"] = ()
     _default_dtype: torch.dtype | None = None
     _watched = ModelWatch()
-    _gradients: Any = None
 
     def __init__(
         self,
@@ -107,8 +106,7 @@ class SplitModule(nn.Module):
             outputs = [self._settle(x, given) for x in chosen._compute(given)]
             return write_back(given, writes, self._convention.untracked, outputs)
 
-        is_plain = torch.compiler.is_dynamo_compiling() or self._gradients is None
-        results = run(arguments) if is_plain else self._gradients.call(run, arguments)
+        results = self._with_gradients(run, arguments)
         return chosen._convention.build(results, chosen._result_spec)
 
     def _choose(self, arguments: Sequence[Any]) -> "SplitModule":

@@ -86,7 +86,11 @@ class _FirstBackward(Wrapper):
 
     def __init__(self, keeper: "Keeper", inner: Source, wanted: Mask) -> None:
         super().__init__(inner)
-        self._keeper, self._wanted, self.derive = keeper, tuple(wanted), inner.derive
+        self._keeper, self._wanted = keeper, tuple(wanted)
+
+    def derive(self, how: int, mask: Mask) -> Any:
+        self._keeper.recomputes = True
+        return self.inner.derive(how, mask)
 
     def run(self, tensors: Tensors, scalars: Sequence[Any]) -> Tensors:
         inputs, seeds = tensors[: len(self._wanted)], tensors[len(self._wanted) :]
@@ -106,6 +110,8 @@ class Keeper:
         self._forwards: dict[tuple[Mask, Mask], _native.Formula] = {}
         self._expected: tuple[Mask, Mask] | None = None
         self._tracked: list[bool] = []
+        #: Whether its callers ask for derivatives that the kept values do not serve.
+        self.recomputes = False
 
     def derive(self, how: int, mask: Mask) -> Any:
         inner = self._source.derive(how, mask)
@@ -114,6 +120,7 @@ class Keeper:
     def expect(self, wanted: Mask, seeded: Mask) -> _native.Formula:
         if (wanted, seeded) not in self._forwards:
             self._forwards[wanted, seeded] = _native.Formula(_Passes(self._source, wanted, seeded))
+        self.recomputes |= self._expected not in (None, (wanted, seeded))
         self._expected = wanted, seeded
         return self._forwards[wanted, seeded]
 

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import fx
 
+from opbridge._compiler.aliasing import storages_of
 from opbridge._compiler.roles import Role, Roles
 
 aten = torch.ops.aten
@@ -48,7 +49,10 @@ def values_to_keep(
     at_hand: set[fx.Node] = set()
     for node in filter(forward.__contains__, roles):
         is_cheap = getattr(node.target, "overloadpacket", None) in _CHEAP
-        if is_cheap and at_hand.issuperset(_operands(node, roles)):
+        # A weight may have been stepped by then, and eager's backward would not see that.
+        sources = (roles.root(x) for x in node.all_input_nodes)
+        reads_input = any(x.op == "placeholder" and storages_of(x) for x in sources)
+        if is_cheap and not reads_input and at_hand.issuperset(_operands(node, roles)):
             at_hand.add(node)
         elif node in read:
             kept.add(node)
