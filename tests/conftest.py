@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -12,6 +13,9 @@ import torch
 
 import opbridge
 from support import ROOT
+
+# Tracing makes so many objects that the collector would take a seventh of the time.
+gc.set_threshold(30_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

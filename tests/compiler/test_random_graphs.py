@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from support import run_python
+from support import LOWER_CPU_LEVELS, run_python
 from support.compiler import THOROUGH, arena, compile_traced, trace
 from support.cuda_emulator import check_cuda_kernels, needs_nvrtc
 from support.random_graphs import random_graph
@@ -140,7 +140,7 @@ def test_their_cuda_with_a_pass_switched_off(skipped, kind, monkeypatch):
     assert check_cuda(range(10 if THOROUGH else 1), kind)
 
 
-@pytest.mark.parametrize("level", [1, 3])
+@pytest.mark.parametrize("level", LOWER_CPU_LEVELS)
 def test_at_lower_cpu_levels(level, pytestconfig):
     code = f"""
         import runpy, sys

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from support import LOWER_CPU_LEVELS
 
-@pytest.mark.parametrize("level", [1, 3])
+
+@pytest.mark.parametrize("level", LOWER_CPU_LEVELS)
 def test_lower_cpu_levels(level):
     """The level is fixed for a process, so the tests of values run again in another."""
     names = ["adamw", "cross_entropy", "pointwise", "rms_norm", "rope"]

@@ -18,6 +18,10 @@ ROOT = Path(__file__).parents[2]
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
+_has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+#: Without AVX-512, the other tests run at level 3 already.
+LOWER_CPU_LEVELS = [1, 3] if _has_avx512 else [1]
+
 _numbers = itertools.count()
 _modules = tempfile.TemporaryDirectory(prefix="opbridge-test-")
 
