@@ -105,6 +105,22 @@ def test_a_step_that_no_version_counter_shows_does_not_reach_the_backward(norm):
         assert_close(*grads)
 
 
+def test_calls_that_await_one_backward_share_a_copy_of_the_weights():
+    cell, addresses = nn.Linear(3, 3), set()
+    net, x = opbridge.compile(cell, X), X
+
+    def pack(saved):
+        addresses.update([saved.data_ptr()] if saved.shape == (3, 3) else [])
+        return saved
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
+        for _ in range(3):
+            x = net(x)
+    assert len(addresses - {cell.weight.data_ptr()}) == 1
+    ends = x, cell(cell(cell(X)))
+    assert_close(*(torch.autograd.grad(y.sum(), cell.weight) for y in ends))
+
+
 class Forces(nn.Module):
     def __init__(self):
         super().__init__()

@@ -19,7 +19,7 @@ from typing import Any
 
 from torch import Tensor, autograd, nn
 
-from opbridge._formulas.code import is_known, is_library, package_of, read_code
+from opbridge._formulas.code import Reading, is_known, is_library, package_of, read_code
 from opbridge._formulas.tallies import Variable, can_advance
 from opbridge._model_watch import ABSENT, Table
 from opbridge._native import Op
@@ -29,7 +29,6 @@ MOST_OBJECTS = 100_000
 #: Python or PyTorch reads these on the code's behalf.
 _IMPLIED = "__call__ forward _modules _parameters _buffers _forward_hooks _forward_pre_hooks"
 _SEQUENCES = (list, tuple, collections.deque)
-
 _VIEWS = (types.BuiltinMethodType, types.MappingProxyType, MappingView, weakref.ref)
 
 #: Objects, each with the expression that reaches it.
@@ -206,7 +205,10 @@ class Captures:
             yield from self._attribute(function.__name__, vars(function), name)
         if is_fixed:
             yield from self._settings(module, code.globals)
-            return
+        else:
+            yield from self._users_function(function, code)
+
+    def _users_function(self, function: types.FunctionType, code: Reading) -> Parts:
         self.names |= code.strings
         self._mentions.add(code.names)
         self._lookups |= code.strings if code.names & {"getattr", "hasattr"} else set()
@@ -219,6 +221,14 @@ class Captures:
                     os.environ.get(name) for name in sorted(code.strings) if name.isidentifier()
                 ]
             )
+        yield from self._globals(function.__globals__, code)
+        imports = code.imports | (
+            code.strings if code.names & {"modules", "import_module"} else set()
+        )
+        yield from ((name, sys.modules.get(name)) for name in sorted(imports))
+        yield "a default", (function.__defaults__, function.__kwdefaults__)
+
+    def _globals(self, module: dict[str, Any], code: Reading) -> Parts:
         if code.globals & {"eval", "exec"}:
             self.names.update(*(re.findall(r"\w+", text) for text in code.strings))
         names = code.globals | (self.names if code.globals & {"globals", "eval", "exec"} else set())
@@ -227,12 +237,7 @@ class Captures:
         self._watch(module, -1, items + builtins)
         for name, item in items:
             self._note_variable(name, module, name, item)
-        yield from items
-        imports = code.imports | (
-            code.strings if code.names & {"modules", "import_module"} else set()
-        )
-        yield from ((name, sys.modules.get(name)) for name in sorted(imports))
-        yield "a default", (function.__defaults__, function.__kwdefaults__)
+        return items
 
     def _attribute(self, path: str, attributes: dict[str, Any], name: str) -> Parts:
         self._watch(attributes, -1, [(name, attributes[name])])
