@@ -104,11 +104,14 @@ def test_onnx_checks_the_sizes_that_broadcast_took_to_be_equal():
 
 
 def test_onnx_refuses_a_branch_on_a_size_that_varies():
-    op = formula("f(x: T[N], w: T[]) -> (y: T[N])", lambda x, w: x * (2 if x.shape[0] > 2 else w))
+    op = formula("f(x: T[N], w: T[]) -> (y: T[N])", lambda x, w: x * (2 if x.shape[0] > 0 else w))
     inputs = torch.ones(4), torch.ones(())
     with pytest.raises(RuntimeError, match="branches on a size that varies"):
         in_onnx(op, inputs, [{0: "n"}, None])
-    run = in_onnx(op, inputs, [{0: torch.export.Dim("n", min=3)}, None])
+    guarded = formula("f(x: T[N], w: T[]) -> (y: T[N])", lambda x, w: x / max(x.shape[0], 1))
+    with pytest.raises(RuntimeError, match="branches on a size that varies"):
+        in_onnx(guarded, inputs, [{0: "n"}, None])
+    run = in_onnx(op, inputs, [{0: torch.export.Dim("n", min=1)}, None])
     assert run(torch.ones(3), torch.ones(())) == [2, 2, 2]
 
 
