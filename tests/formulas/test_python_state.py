@@ -99,6 +99,20 @@ def test_it_may_fill_a_cache():
     assert_close([y, *torch.autograd.grad(y.sum(), x)], [x * 3, torch.full_like(x, 3)])
 
 
+def test_a_trace_leaves_no_tensor_in_a_cache():
+    ramp, table, kept = functools.cache(torch.arange), {}, None
+
+    def function(x):
+        nonlocal kept
+        kept = torch.ones(3) if kept is None else kept
+        return x * ramp(3) * table.setdefault("ones", torch.ones(3)) * kept
+
+    x = doubles(3)
+    y = formula(UNARY, function)(x)
+    assert_close(torch.autograd.grad(y.sum(), x)[0], torch.arange(3.0).double())
+    assert_close(y, function(x))
+
+
 def test_an_installed_packages_settings_are_watched(monkeypatch):
     package = types.ModuleType("installed")
     exec("SHIFT = SCALE = 1\ndef scaled(x): return x * SCALE", vars(package))

@@ -93,6 +93,8 @@ class Captures:
         self.volatile: list[str] = []
         #: The numbers and lists that the function could change.
         self.variables: list[Variable] = []
+        #: The functions that ``functools`` has given a cache.
+        self.caches: list[Any] = []
         self._facts: list[Any] = []
         seen: dict[int, tuple[int, Any]] = {}
         pending = [("", root)]
@@ -258,6 +260,8 @@ class Captures:
         is_module, is_class = isinstance(value, types.ModuleType), isinstance(value, type)
         home = value.__name__ if is_module else (value if is_class else type(value)).__module__
         attributes = getattr(value, "__dict__", None) or {}
+        if isinstance(value, functools._lru_cache_wrapper):
+            self.caches.append(value)
         if is_class and issubclass(value, autograd.Function):
             self.has_own_backward = True
             self.names |= {"backward", "setup_context"}

@@ -13,6 +13,7 @@ from opbridge import _native
 from opbridge._formulas.captures import Captures
 from opbridge._formulas.dependencies import Dependencies
 from opbridge._formulas.derivatives import Tensors
+from opbridge._formulas.leftovers import leaving_no_tensors
 from opbridge._formulas.parameters import Parameter, assemble, parameters_of
 from opbridge._formulas.tallies import changed_and_read
 from opbridge._formulas.trace import captured_tensor
@@ -48,7 +49,7 @@ class OpFunction:
         ]
         captures = self._dependencies.captures()
         with self._dependencies.collecting(), self._only_reading(given), without_autocast():
-            returned = self._function(*given)
+            returned = self._run(given)
             if not _native.are_unchanged(captures.tables):
                 self._check_own_changes(captures, given)
         for each, value, seen in zip(self.inputs, prepared, given, strict=True):
@@ -63,6 +64,12 @@ class OpFunction:
             taken = pytree.tree_leaves([values, given, results])
             results.append(None if form is None else _laid_out(y, output, form, taken))
         return results
+
+    def _run(self, given: Sequence[Any]) -> Any:
+        if all(type(x) is Tensor for x in _tensors(given)):
+            return self._function(*given)
+        with leaving_no_tensors(self._dependencies.captures()):
+            return self._function(*given)
 
     def reference(self, values: Sequence[Any]) -> Any:
         """For tensors that may be wider than the signature's dtypes."""
@@ -104,7 +111,7 @@ class OpFunction:
             name = changed_and_read(
                 before.variables,
                 Captures(self._function).variables,
-                lambda: self._function(*_each(Tensor.clone, given)),
+                lambda: self._run(_each(Tensor.clone, given)),
             )
         if name is not None:
             raise RuntimeError(
