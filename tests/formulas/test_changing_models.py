@@ -16,13 +16,13 @@ class Adjustable(nn.Module):
     def __init__(self):
         super().__init__()
         self.layer, self.dropout = nn.Linear(3, 3), nn.Dropout()
-        self.activation, self.clip, self.axes = torch.tanh, None, (0,)
+        self.activation, self.clip, self.axes = torch.tanh, None, {"sum": [0]}
 
     def forward(self, x):
         y = self.activation(self.dropout(self.layer(x))) * getattr(self, "gain", 1)
         y = y if self.clip is None else y.clamp(max=self.clip)
         trained = [p.square().sum() for p in self.parameters() if p.requires_grad]
-        return y.sum(self.axes).square().sum() + sum(trained) / len(trained)
+        return y.sum(self.axes["sum"]).square().sum() + sum(trained) / len(trained)
 
 
 def assign(model, name, value):
@@ -43,7 +43,7 @@ def test_each_change_is_refused_until_it_is_undone():
     for change, cause in (
         (lambda: assign(model, "clip", 0.1), "attribute 'clip'"),
         (lambda: assign(model, "activation", torch.relu), "attribute 'activation'"),
-        (lambda: assign(model, "axes", (1,)), "attribute 'axes'"),
+        (lambda: assign(model, "axes", {"sum": [1]}), "attribute 'axes'"),
         (lambda: assign(model, "gain", 2), "attribute 'gain'"),
         (freeze, "requires_grad of a weight"),
         (lambda: net.train().eval, "compiled in eval mode"),
@@ -57,6 +57,23 @@ def test_each_change_is_refused_until_it_is_undone():
         finally:
             undo()
         assert_close(*(torch.autograd.grad(f(X), model.layer.weight) for f in (net, model)))
+
+
+def test_a_part_may_stay_in_eval_mode():
+    model = Adjustable()
+    model.dropout.eval()
+    net = opbridge.compile(model, X).train()
+    assert_close(*(torch.autograd.grad(f(X), model.layer.weight) for f in (net, model)))
+
+
+def test_a_llama_trains():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, use_cache=False)
+    model, tokens = transformers.LlamaForCausalLM(config), torch.randint(16, (2, 4))
+    batch = {"input_ids": tokens, "labels": tokens}
+    runs = opbridge.compile(model, batch).train(), model
+    assert_close(*(torch.autograd.grad(f(**batch).loss, list(model.parameters())) for f in runs))
 
 
 def test_a_model_sees_which_weights_are_trained_under_any_transform():
@@ -149,5 +166,5 @@ def test_a_function_may_write_the_buffers_of_a_model_whose_derivative_it_takes()
 def test_a_write_to_any_other_outside_tensor_is_refused_before_it_is_made():
     count = torch.zeros(())
     with pytest.raises(RuntimeError, match="writes a tensor that is neither an argument nor"):
-        opbridge.compile(lambda x: x + count.add_(1), X)
+        opbridge.compile(lambda x: nn.ReLU()(x) + count.add_(1), X)
     assert count == 0

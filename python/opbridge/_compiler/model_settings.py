@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from opbridge import _native
 from opbridge._compiler.model_state import ModelState
@@ -42,8 +43,8 @@ class ModelSettings:
             items = [(name, ABSENT) for name in (names & optional) - old.keys()]
             items += [(name, old[name]) for name in names & old.keys() if _is_setting(name, old)]
             self._attributes += [(attributes, -1, items)] if items else []
-        modes = (each.training for each in model.modules() if "forward" not in vars(each))
-        self._needs_eval = "training" in names and not all(modes)
+        is_function = "forward" in vars(model) and type(model).forward is nn.Module.forward
+        self._needs_eval = "training" in names and not (model.training or is_function)
 
     def _read(self) -> Captures:
         captures = Captures(self._model)
@@ -118,11 +119,14 @@ def _is_setting(name: str, attributes: dict[str, Any]) -> bool:
 
 
 def _is_same(new: Any, old: Any) -> bool:
-    if new is old or type(new) is not type(old):
-        return new is old
-    if isinstance(old, list | tuple):
-        return len(new) == len(old) and all(map(_is_same, new, old))
-    return type(old) in (bool, int, float, str) and bool(new == old)
+    """Each export of a model gives its modules copies of their containers."""
+    if new is old:
+        return True
+    (news, new_spec), (olds, old_spec) = map(pytree.tree_flatten, (new, old))
+    return new_spec == old_spec and all(
+        a is b or (type(a) is type(b) and type(a) in (bool, int, float, str) and a == b)
+        for a, b in zip(news, olds, strict=True)
+    )
 
 
 def _is_pytorchs(hook: Any) -> bool:
