@@ -39,10 +39,12 @@ class _Function(nn.Module):
         has_signature = inspect.isfunction(function) or inspect.ismethod(function)
         self.forward = function if has_signature else lambda *inputs: function(*inputs)
 
-    def adopt(self, modules: Iterable[nn.Module]) -> None:
-        """Export follows the writes to a buffer only if a submodule holds it."""
-        for module in modules:
-            self.add_module(str(len(self._modules)), module)
+    def adopt(self, modules: Iterable[nn.Module]) -> bool:
+        """Export follows the writes to a buffer only if a submodule holds it. This works once."""
+        owners = [] if self._modules else [each for each in modules if list(each.buffers())]
+        for number, module in enumerate(owners):
+            self.add_module(str(number), module)
+        return bool(owners)
 
 
 def compile_exported(
@@ -89,9 +91,8 @@ def _compile_module(
             request = Request(name, bound, freeze, cuda_graph)
             net, state = _compile(recorder, request, Example(arguments, dynamic_shapes))
     except OutsideWriteError:
-        if not (isinstance(module, _Function) and recorder.outsiders):
+        if not (isinstance(module, _Function) and module.adopt(recorder.outsiders)):
             raise
-        module.adopt(recorder.outsiders)
         return again(arguments)
     if formulas.has_ops():
         net._watched.formulas = Redefinitions(name, formulas, arguments, state, again)

@@ -63,7 +63,7 @@ class DifferentiatesError(BaseException):
 
 
 class OutsideWriteError(RuntimeError):
-    """It is raised before the write, which the tracer would make on the real tensor."""
+    """The model changes something that is neither an argument nor one of its own buffers."""
 
 
 class Faithful(TorchFunctionMode):
@@ -90,6 +90,7 @@ class Faithful(TorchFunctionMode):
             self._noticed.aliased |= aliased
             args, kwargs = pytree.tree_map(lambda x: self._stand_ins.get(id(x), x), (args, kwargs))
             leaves = pytree.arg_tree_leaves(*args, **kwargs)
+        # The tracer would make such a write on the real tensor.
         if any(map(_is_real, _written(func, args, kwargs))):
             raise OutsideWriteError(
                 f"{self._name}: it writes a tensor that is neither an argument nor one of its own "

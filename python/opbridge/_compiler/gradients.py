@@ -202,8 +202,8 @@ class Gradients:
             dependencies.check_before_derivative(settings.name)
             given = [x.clone() if at in written else x for at, x in enumerate(tensors[:count])]
             with dependencies.collecting():
-                results = function(given, scalars)
-            return [*results, *(given[at] for at in written if settings.may_draw)]
+                results, ends = function(given, scalars)
+            return [*results, *(ends[at] for at in written if settings.may_draw)]
 
         return Source(on_copies, settings, dependencies)
 

@@ -71,8 +71,9 @@ class ModelFunction:
         ]
         self.settings = ModelSettings(self._model, state, weights)
 
-    def __call__(self, tensors: Tensors, scalars: Sequence[Any]) -> Tensors:
-        """Takes the graph's inputs and then its weights. Gives the result's tensors."""
+    def __call__(self, tensors: Tensors, scalars: Sequence[Any]) -> tuple[Tensors, Tensors]:
+        """Takes the graph's inputs and then its weights. Gives the result's tensors, and then
+        those operands again, with what the model assigned to its buffers."""
         tensor, scalar = iter(tensors), iter(scalars)
         leaves = dict(self._constants)
         if objection := self.settings.objection():
@@ -91,10 +92,14 @@ class ModelFunction:
             needs_mode = stand_ins or trainable
             with _Substituting(stand_ins, trainable) if needs_mode else contextlib.nullcontext():
                 result = self._model(*args, **kwargs)
+            ends, first = list(tensors), len(tensors) - len(weights)
+            for table, key, position in self._places:
+                if table.get(key) is not weights[position]:
+                    ends[first + position] = table.get(key)
         results = [y for y in pytree.tree_leaves(result) if isinstance(y, Tensor)]
         if stand_ins:
             self._check_reached(results, tensors, stand_ins)
-        return [stand_ins.get(id(y), y) for y in results]
+        return [stand_ins.get(id(y), y) for y in results], ends
 
     def _check_reached(
         self, results: Tensors, tensors: Tensors, stand_ins: Mapping[int, Any]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from opbridge._compiler.behaviour import behave_alike, give_same_result
+from opbridge._compiler.faithful import OutsideWriteError
 from opbridge._compiler.recording import Arguments, Example, Prelude, Recorder, Recording, quietly
 
 
@@ -121,7 +122,7 @@ def refuse_python_state(recorder: Recorder, main: Recording) -> None:
         return
     other = _again(recorder, main.example, call_once_before)
     if other is None or not (_has_settled(main, other) and give_same_result(main, other)):
-        raise RuntimeError(
+        raise OutsideWriteError(
             f"{recorder.name}: each call leaves something in a module's attributes, or in another "
             "object, that may change a later call, and a graph cannot keep that. Hold it in a "
             "buffer that the model writes, draw random numbers from PyTorch, or use torch.compile."

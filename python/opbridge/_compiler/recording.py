@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._pytree import MappingKey
 
 from opbridge._compiler.aliasing import Aliasing
+from opbridge._compiler.assignments import Assignments, without_exports_hook
 from opbridge._compiler.faithful import DifferentiatesError, Faithful, Noticed, OutsideWriteError
 from opbridge._compiler.inlining import inline_blocks
 from opbridge._compiler.inner_derivatives import call_as_one_graph
@@ -142,11 +143,16 @@ class _Run:
 
     def _call_model(self, stand_ins: Mapping[int, Any], arguments: Arguments) -> Any:
         model, (args, kwargs) = self._recorder.model, arguments
-        with self._state_restored(), Faithful(self._recorder.name, self.noticed, stand_ins):
+        assignments, faithful = (
+            Assignments(model),
+            Faithful(self._recorder.name, self.noticed, stand_ins),
+        )
+        with self._state_restored(), faithful, without_exports_hook():
             if self._prelude is not None:
                 args, kwargs = self._prelude((args, kwargs))
             given = _tensors_by_path((args, kwargs))
-            result = model._call_impl(*args, **kwargs)
+            result = assignments.settle(model._call_impl(*args, **kwargs))
+        self.noticed.changes |= assignments.changes
         if self.noticed.differentiates:
             buffers = ((key, table.get(name)) for key, (table, name) in self._buffers.items())
             self.noticed.without_history = {
@@ -164,7 +170,7 @@ class _Run:
     def _state_restored(self) -> Iterator[None]:
         own = {id(vars(module)) for module in self._recorder.model.modules()}
         for key, attributes in self._recorder.modules.items():
-            # Export makes a write of an assignment to one of the model's own buffers.
+            # An assignment to one of the model's own buffers becomes a write.
             self._attributes.save(attributes, ("_buffers",) if key in own else ())
         self._outer.save(self._variables)
         self._is_inside, generators = True, random_state()
