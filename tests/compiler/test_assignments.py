@@ -40,6 +40,17 @@ def accumulate(self, x):
     return self.unset
 
 
+def widen(self, x):
+    self.a = self.a + x.double()
+    return x
+
+
+def start_from_data(self, x):
+    if self.unset is None:
+        self.unset = x * 2
+    return x - self.unset
+
+
 def cache(self, x):
     if len(self.a) < 4:
         self.a = torch.arange(4.0)
@@ -62,8 +73,18 @@ def test_an_assignment_is_a_write(wrap):
         assert_close(model.state_dict(), eager.state_dict())
 
 
+def test_a_function_keeps_one_that_no_result_reads():
+    def count(self, x):
+        self.b = self.b + 1
+        return x
+
+    model = Assigning(count)
+    net = opbridge.compile(lambda x: model(x), X)
+    assert_close([net(X), net(X), model.b], [X, X, torch.full([2], 2.0)])
+
+
 @WAYS
-@pytest.mark.parametrize("step", [grow, accumulate])
+@pytest.mark.parametrize("step", [grow, accumulate, widen, start_from_data])
 def test_one_that_cannot_be_a_write_is_refused(wrap, step):
     model = Assigning(step)
     with pytest.raises(RuntimeError, match="may change a later call"):

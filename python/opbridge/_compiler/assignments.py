@@ -16,22 +16,7 @@ from torch.utils import _pytree as pytree
 from opbridge._layouts import shares_memory
 
 
-@contextlib.contextmanager
-def without_exports_hook() -> Iterator[None]:
-    hooks = nn.modules.module._global_buffer_registration_hooks
-    theirs = {
-        key: hook
-        for key, hook in hooks.items()
-        if getattr(hook, "__name__", "") == "_map_assigned_buffer_to_proxy"
-    }
-    hooks.update(dict.fromkeys(theirs, lambda *_: None))
-    try:
-        yield
-    finally:
-        hooks.update(theirs)
-
-
-def can_hold(old: Tensor | None, new: Tensor | None) -> bool:
+def _can_hold(old: Tensor | None, new: Tensor | None) -> bool:
     if old is None or new is None or (old.dtype, old.device) != (new.dtype, new.device):
         return False
     return statically_known_true(sym_eq(old.shape, new.shape))
@@ -42,8 +27,32 @@ class Assignments:
 
     def __init__(self, model: nn.Module) -> None:
         self._tables = [(each._buffers, dict(each._buffers)) for each in model.modules()]
-        #: As ``Noticed.changes``, for the assignments that are no writes.
-        self.changes: dict[int, Hashable] = {}
+        #: For any module, by the id of its table of buffers: that table, and each name assigned.
+        self._assigned: dict[int, tuple[Any, list[str]]] = {}
+
+    def changes(self) -> dict[int, Hashable]:
+        """As ``Noticed.changes``, for those that are no writes. A cache's are made only once."""
+        return {key: tuple(names) for key, (_, names) in self._assigned.items() if names}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """In place of export's own hook."""
+        hooks = nn.modules.module._global_buffer_registration_hooks
+        theirs = {
+            key: hook
+            for key, hook in hooks.items()
+            if getattr(hook, "__name__", "") == "_map_assigned_buffer_to_proxy"
+        }
+        hooks.update(dict.fromkeys(theirs, lambda *_: None))
+        try:
+            with nn.modules.module.register_module_buffer_registration_hook(self._note):
+                yield
+        finally:
+            hooks.update(theirs)
+
+    def _note(self, module: nn.Module, name: str, _: object) -> None:
+        if name in (table := module._buffers):  # Not for a module that is being made.
+            self._assigned.setdefault(id(table), (table, []))[1].append(name)
 
     def settle(self, result: Any) -> Any:
         """Puts the stand-ins back. Gives the result, whose tensors keep their values."""
@@ -65,16 +74,15 @@ class Assignments:
         names = collections.Counter(id(x) for _, before in self._tables for x in before.values())
         writes = []
         for table, before in self._tables:
-            outline = []
+            assigned = self._assigned.setdefault(id(table), (table, []))[1]
             for name, new in table.items():
-                if (old := before.get(name)) is new:
-                    continue
-                if can_hold(old, new) and names[id(old)] == 1:
+                old = before.get(name)
+                if old is not new and _can_hold(old, new) and names[id(old)] == 1:
                     writes.append((old, new))
-                else:
-                    outline.append((name, None if new is None else new.dim()))
-            if outline:
-                self.changes[id(table)] = tuple(outline)
+                elif old is not new:
+                    assigned.append(name)  # It may have gone straight into the table.
+                    continue
+                assigned[:] = [each for each in assigned if each != name]
             table.update(before)
             for name in table.keys() - before.keys():
                 del table[name]

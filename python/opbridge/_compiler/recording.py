@@ -20,7 +20,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._pytree import MappingKey
 
 from opbridge._compiler.aliasing import Aliasing
-from opbridge._compiler.assignments import Assignments, without_exports_hook
+from opbridge._compiler.assignments import Assignments
 from opbridge._compiler.faithful import DifferentiatesError, Faithful, Noticed, OutsideWriteError
 from opbridge._compiler.inlining import inline_blocks
 from opbridge._compiler.inner_derivatives import call_as_one_graph
@@ -143,16 +143,14 @@ class _Run:
 
     def _call_model(self, stand_ins: Mapping[int, Any], arguments: Arguments) -> Any:
         model, (args, kwargs) = self._recorder.model, arguments
-        assignments, faithful = (
-            Assignments(model),
-            Faithful(self._recorder.name, self.noticed, stand_ins),
-        )
-        with self._state_restored(), faithful, without_exports_hook():
+        assignments = Assignments(model)
+        faithful = Faithful(self._recorder.name, self.noticed, stand_ins)
+        with self._state_restored(), faithful, assignments.watching():
             if self._prelude is not None:
                 args, kwargs = self._prelude((args, kwargs))
             given = _tensors_by_path((args, kwargs))
             result = assignments.settle(model._call_impl(*args, **kwargs))
-        self.noticed.changes |= assignments.changes
+        self.noticed.changes |= assignments.changes()
         if self.noticed.differentiates:
             buffers = ((key, table.get(name)) for key, (table, name) in self._buffers.items())
             self.noticed.without_history = {
