@@ -13,6 +13,7 @@ import torch
 
 import opbridge
 from support import ROOT
+from support.gpu_plugins import ContextGuard, EarlyFailures
 
 # Tracing makes so many objects that the collector would take a seventh of the time.
 gc.set_threshold(30_000)
@@ -54,6 +55,17 @@ def gpu(request):
 
 def pytest_addoption(parser):
     parser.addoption("--gpu-only", action="store_true", help="run only the tests that need a GPU")
+
+
+def _check_context():
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(ContextGuard(_check_context))
+    if config.getoption("--gpu-only"):
+        config.pluginmanager.register(EarlyFailures(config))
 
 
 def pytest_collection_modifyitems(config, items):
