@@ -1,11 +1,17 @@
-"""The bundled ops, forward and backward, against eager PyTorch and Inductor.
+"""The bundled ops, forward and backward, against eager PyTorch, Inductor and Liger.
 
 "Copy" is the time that `Tensor.copy_` takes to move as many bytes as the op must read and write.
+Liger takes part on CUDA, if it is installed.
 """
 
 import argparse
+import importlib
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from types import ModuleType
 
 import torch
 import torch.nn.functional as F
@@ -35,6 +41,8 @@ SHAPES: dict[str, dict[str, list[Shape]]] = {
         "adamw_step_": [(32768, 4096)],
     },
 }
+
+LIGER_OPS = ("rms_norm", "swiglu", "cross_entropy", "rope")
 
 
 @dataclass
@@ -70,7 +78,7 @@ def make_case(name: str, shape: Shape, dtype: torch.dtype) -> Case:
         return Case(F.cross_entropy, [leaf(*shape), torch.randint(shape[1], shape[:1])], passes=3)
     if name == "rope":
         batch, heads, length, width = shape
-        angles = torch.randn(length, width, dtype=dtype)
+        angles = torch.randn(length, width // 2, dtype=dtype).repeat(1, 2)
         x = leaf(batch, length, heads, width).transpose(1, 2)
         return Case(rope, [x, angles.cos(), angles.sin()], passes=4)
     # Forward only: PyTorch's own backward of an addition moves nothing.
@@ -84,27 +92,78 @@ def check(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
             raise AssertionError(f"a result is off by {error:.2g} of the largest value")
 
 
-def op_contestants(name: str, case: Case) -> dict[str, Work]:
-    upstream = torch.randn_like(
-        case.reference(*case.arguments), memory_format=torch.contiguous_format
-    )
+def step(
+    function: Callable[..., Tensor], arguments: Sequence[Tensor], upstream: Tensor
+) -> Sequence[Tensor]:
+    result = function(*arguments)
+    leaves = [x for x in arguments if x.requires_grad]
+    return [result, *torch.autograd.grad(result, leaves, upstream)] if leaves else [result]
 
-    def step(function: Callable[..., Tensor], arguments: Sequence[Tensor]) -> Sequence[Tensor]:
-        result = function(*arguments)
-        leaves = [x for x in arguments if x.requires_grad]
-        return [result, *torch.autograd.grad(result, leaves, upstream)] if leaves else [result]
 
+def find_liger(device: str) -> ModuleType | None:
+    """Liger's functions, if they can run. One that cannot be imported is reported and left out."""
+    if device != "cuda" or find_spec("liger_kernel") is None:
+        return None
+    try:
+        return importlib.import_module("liger_kernel.transformers.functional")
+    except Exception:
+        traceback.print_exc()
+        return None
+
+
+def liger_rope(liger: ModuleType, case: Case, upstream: Tensor, expected: Sequence[Tensor]) -> Work:
+    """Liger rotates queries and keys in one call, so each gets half of the heads, in its layout."""
+
+    def halves(whole: Tensor) -> list[Tensor]:
+        return [half.contiguous().transpose(1, 2) for half in whole.transpose(1, 2).chunk(2, dim=2)]
+
+    x, cos, sin = case.arguments
+    leaves, upstreams = [half.requires_grad_() for half in halves(x.detach())], halves(upstream)
+
+    def work() -> list[Sequence[Tensor]]:
+        results = liger.liger_rope(*leaves, cos[None], sin[None])
+        return [results, torch.autograd.grad(results, leaves, upstreams)]
+
+    check([torch.cat(list(pair), dim=1) for pair in work()], expected)
+    return work
+
+
+def liger_contestant(
+    liger: ModuleType, name: str, case: Case, upstream: Tensor, expected: Sequence[Tensor]
+) -> Work:
+    """Liger overwrites its arguments, so it gets copies, and only its first results are right."""
+    if name == "rope":
+        return liger_rope(liger, case, upstream, expected)
+    function = getattr(liger, f"liger_{name}")
+    if name == "rms_norm":
+        function = partial(function, eps=1e-6)
+    copies = [x.detach().clone().requires_grad_(x.requires_grad) for x in case.arguments]
+    work = partial(step, function, copies, upstream.clone())
+    check(work(), expected)
+    return work
+
+
+def op_contestants(name: str, case: Case, liger: ModuleType | None) -> dict[str, Work]:
+    shape, dtype = case.reference(*case.arguments).shape, case.arguments[0].dtype
+    # A loss's gradient is 1, as in training. Any other costs Liger one more pass.
+    upstream = torch.randn(shape, dtype=dtype) if shape else torch.ones((), dtype=dtype)
     ours = getattr(ops, name)
     compiled = torch.compile(case.reference, dynamic=False, fullgraph=True)
     wide = [x.float() if x.is_floating_point() else x for x in case.arguments]
-    expected = step(case.reference, wide)
-    check(step(ours, case.arguments), expected)
-    check(step(compiled, case.arguments), expected)
-    return {
-        "opbridge": lambda: step(ours, case.arguments),
-        "eager": lambda: step(case.reference, case.arguments),
-        "inductor": lambda: step(compiled, case.arguments),
+    expected = step(case.reference, wide, upstream)
+    check(step(ours, case.arguments, upstream), expected)
+    check(step(compiled, case.arguments, upstream), expected)
+    contestants: dict[str, Work] = {
+        "opbridge": lambda: step(ours, case.arguments, upstream),
+        "eager": lambda: step(case.reference, case.arguments, upstream),
+        "inductor": lambda: step(compiled, case.arguments, upstream),
     }
+    if liger and name in LIGER_OPS:
+        try:
+            contestants["liger"] = liger_contestant(liger, name, case, upstream, expected)
+        except Exception:
+            traceback.print_exc()
+    return contestants
 
 
 def adamw_contestants(shape: Shape, dtype: torch.dtype) -> dict[str, Work]:
@@ -127,14 +186,22 @@ def adamw_contestants(shape: Shape, dtype: torch.dtype) -> dict[str, Work]:
     return contestants
 
 
-def measure(name: str, shape: Shape, dtype: torch.dtype, device: str) -> list[object]:
+def liger_cells(name: str, times: dict[str, float]) -> list[object]:
+    if "liger" in times:
+        return [times["liger"] * 1e3, times["liger"] / times["opbridge"]]
+    return ["failed" if name in LIGER_OPS else "-", "-"]
+
+
+def measure(
+    name: str, shape: Shape, dtype: torch.dtype, device: str, liger: ModuleType | None
+) -> list[object]:
     torch.compiler.reset()
     with torch.device(device):
         if name == "adamw_step_":
             contestants, passes = adamw_contestants(shape, dtype), 7
         else:
             case = make_case(name, shape, dtype)
-            contestants, passes = op_contestants(name, case), case.passes
+            contestants, passes = op_contestants(name, case, liger), case.passes
         source, target = torch.ones(2, torch.Size(shape).numel() * passes // 128 * 64, dtype=dtype)
     contestants["copy"] = lambda: target.copy_(source)
     synchronize: Work = torch.cuda.synchronize if device == "cuda" else lambda: None
@@ -143,17 +210,20 @@ def measure(name: str, shape: Shape, dtype: torch.dtype, device: str) -> list[ob
     return [
         name,
         " x ".join(map(str, shape)),
-        *(seconds * 1e3 for seconds in times.values()),
+        *(times[who] * 1e3 for who in ("opbridge", "eager", "inductor", "copy")),
         times["eager"] / ours,
         times["inductor"] / ours,
         f"{times['copy'] / ours:.0%}",
+        *(liger_cells(name, times) if liger else []),
     ]
 
 
-def rows(names: Sequence[str], dtype: torch.dtype, device: str) -> Iterator[list[object]]:
+def rows(
+    names: Sequence[str], dtype: torch.dtype, device: str, liger: ModuleType | None
+) -> Iterator[list[object]]:
     for name in names:
         for shape in SHAPES[device][name]:
-            yield measure(name, shape, dtype, device)
+            yield measure(name, shape, dtype, device, liger)
 
 
 def main() -> None:
@@ -170,11 +240,13 @@ def main() -> None:
     print_machine()
     times = ["opbridge (ms)", "Eager (ms)", "Inductor (ms)", "Copy (ms)"]
     ratios = ["Eager / opbridge", "Inductor / opbridge", "Of copy speed"]
+    liger = find_liger(options.device)
+    peer = ["Liger (ms)", "Liger / opbridge"] if liger else []
     for dtype in options.dtypes:
         print_table(
             f"Bundled ops, {options.device}, {dtype}",
-            ["Op", "Shape", *times, *ratios],
-            rows(options.ops, getattr(torch, dtype), options.device),
+            ["Op", "Shape", *times, *ratios, *peer],
+            rows(options.ops, getattr(torch, dtype), options.device, liger),
         )
 
 
