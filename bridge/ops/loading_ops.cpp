@@ -34,23 +34,24 @@ Dictionary load_module(const std::string& path, const std::string& space,
 }
 
 Dictionary load_source(const Strings& sources, const std::string& kit_include, const Strings& flags,
-                       const Strings& cuda_flags, const Strings& link_flags,
+                       const Strings& cuda_flags, const Strings& link_flags, bool emulate,
                        const std::string& space, const std::optional<Dictionary>& ops) {
   const BuildRequest request{
-      {sources.begin(), sources.end()}, kit_include, flags, cuda_flags, link_flags};
+      {sources.begin(), sources.end()}, kit_include, flags, cuda_flags, link_flags, {}, emulate};
   return register_ops(open_module(build_module(request)), space, ops);
 }
 
 Dictionary load_inline(const Strings& texts, const Strings& cuda_texts,
                        const std::string& kit_include, const Strings& flags,
-                       const Strings& cuda_flags, const Strings& link_flags,
+                       const Strings& cuda_flags, const Strings& link_flags, bool emulate,
                        const std::string& space, const std::optional<Dictionary>& ops) {
   std::string identity = concat(digest_of(join(texts)), digest_of(join(cuda_texts)));
   if (!flags.empty() || !cuda_flags.empty() || !link_flags.empty())
     identity += std::filesystem::current_path();
   const BuildRequest request{{},         kit_include,
                              flags,      cuda_flags,
-                             link_flags, BuildRequest::Generated{texts, identity, cuda_texts}};
+                             link_flags, BuildRequest::Generated{texts, identity, cuda_texts},
+                             emulate};
   return register_ops(open_module(build_module(request)), space, ops);
 }
 
@@ -58,8 +59,8 @@ TORCH_LIBRARY_FRAGMENT(opbridge, library) {
   library.def("load_module(str path, str namespace, Dict(str, str)? ops=None) -> Dict(str, str)",
               load_module);
   const std::string settings =
-      "str kit_include, str[] flags, str[] cuda_flags, str[] link_flags, str namespace, "
-      "Dict(str, str)? ops) -> Dict(str, str)";
+      "str kit_include, str[] flags, str[] cuda_flags, str[] link_flags, bool emulate, "
+      "str namespace, Dict(str, str)? ops) -> Dict(str, str)";
   library.def(("_load_source(str[] sources, " + settings).c_str(), load_source);
   library.def(("_load_inline(str[] texts, str[] cuda_texts, " + settings).c_str(), load_inline);
   library.def("_set_ffi_folder(str path) -> ()",

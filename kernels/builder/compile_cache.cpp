@@ -13,6 +13,7 @@
 #include "kernels/builder/build_inputs.h"
 #include "kernels/builder/build_key.h"
 #include "kernels/builder/cache_folder.h"
+#include "kernels/builder/cuda_syntax.h"
 #include "kernels/builder/entry_lock.h"
 #include "kernels/builder/process.h"
 #include "kernels/builder/toolchain.h"
@@ -57,7 +58,10 @@ std::optional<Source> current_module(const fs::path& entry) {
   }
 }
 
-void run_compiler(const Command& command, const std::string& subject) {
+constexpr const char* kEmulationHint =
+    "With emulate=True, a header or a name of CUDA's that cannot be found is not emulated.\n";
+
+void run_compiler(const Command& command, const std::string& subject, const char* hint = "") {
   const ProcessResult result = run_process(command);
   if (result.succeeded) return;
   std::string cause;
@@ -66,7 +70,7 @@ void run_compiler(const Command& command, const std::string& subject) {
         concat(" The compiler was killed by signal ", result.signal, " (", strsignal(result.signal),
                ").", result.signal == SIGKILL ? " The system may have run out of memory." : "");
   }
-  refuse(subject, ": the build failed.", cause, "\n", result.output,
+  refuse(subject, ": the build failed.", cause, "\n", result.output, hint,
          "The command was: ", join(command, " "));
 }
 
@@ -139,9 +143,23 @@ class Build {
   void compile(const fs::path& source, const std::string& object) const {
     Command command = compile_command(request_, source);
     std::erase(command, "-MMD");  // It would leave the system's headers out of the list.
-    command.insert(command.end(), {"-MD", "-MT", "x", "-MF", object + ".d", "-c",
-                                   fs::absolute(source).string(), "-o", object});
-    run_compiler(command, source);
+    command.insert(command.end(),
+                   {"-MD", "-MT", "x", "-MF", object + ".d", fs::absolute(source).string()});
+    if (request_.emulates && is_cuda(source)) command = preprocess(command, source, object + ".ii");
+    command.insert(command.end(), {"-c", "-o", object});
+    run_compiler(command, source, request_.emulates ? kEmulationHint : "");
+  }
+
+  /// Macros and headers may hold CUDA's syntax too. Gives the command that compiles the result.
+  [[nodiscard]] Command preprocess(Command command, const fs::path& source,
+                                   const fs::path& output) const {
+    command.insert(command.end(), {"-E", "-o", output});
+    run_compiler(command, source, kEmulationHint);
+    const std::string name = concat("plain", output.filename().string());
+    scratch_.write(name, without_cuda_syntax(read_file(output)));
+    command = compile_command(request_, source);
+    command.insert(command.end(), {"-x", "c++-cpp-output", scratch_ / name});
+    return command;
   }
 
   [[nodiscard]] std::optional<std::string> record() const {

@@ -35,6 +35,8 @@ struct BuildRequest {
   std::vector<std::string> link_flags;
   /// In place of `sources`. If a flag holds a relative path, the identity must name the folder.
   std::optional<Generated> generated;
+  /// Builds CUDA as CPU code for the emulator. `cuda_flags` then go to the C++ compiler.
+  bool emulates = false;
 };
 
 /// What `make` gave for `key`, in this process or an earlier one. A damaged entry is made again.

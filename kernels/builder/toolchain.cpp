@@ -48,6 +48,24 @@ Command target_flags([[maybe_unused]] const fs::path& kit_include) {
 #endif
 }
 
+Command nvcc_flags() {
+  return {"-O3", "-std=c++20",
+          "-Xcompiler=-fPIC,-fno-semantic-interposition,-fvisibility-inlines-hidden"};
+}
+
+/// The sanitizers' flags only make the code report to the emulator; see emulator/hooks.cpp.
+Command emulated_cuda_flags() {
+  return {"-O1", "-w", "-D__CUDACC__", "-U_FORTIFY_SOURCE", "-includecuda_runtime.h",
+          "-fsanitize=thread,alignment,bounds,integer-divide-by-zero",
+          "-ftrivial-auto-var-init=pattern",
+          // As device code is compiled.
+          "-fno-strict-aliasing", "-fwrapv",
+          // Or two builds of one kernel would share its static variables.
+          "-fno-gnu-unique",
+          // A kernel is known by the function that a return address lies in.
+          "-fno-optimize-sibling-calls", "-fno-reorder-blocks-and-partition", "-x", "c++"};
+}
+
 }  // namespace
 
 bool is_cuda(const fs::path& source) { return source.extension() == ".cu"; }
@@ -71,11 +89,15 @@ Command compile_command(const BuildRequest& request, const fs::path& source) {
   if (type != ".c" && type != ".cc" && type != ".cpp" && type != ".cxx" && type != ".cu") {
     refuse(source.string(), ": a source must end in .c, .cc, .cpp, .cxx or .cu.");
   }
-  Command command = is_cuda(source) ? cuda_compiler() : compiler("CXX", "c++");
+  Command command = is_cuda(source) && !request.emulates ? cuda_compiler() : compiler("CXX", "c++");
   append(command, {"-I", request.kit_include.string()});
+  if (request.emulates) {
+    append(command,
+           {"-DOPBRIDGE_EMULATE", "-I", request.kit_include / "opbridge/emulator/toolkit"});
+  }
   if (is_cuda(source)) {
-    append(command, {"-O3", "-std=c++20",
-                     "-Xcompiler=-fPIC,-fno-semantic-interposition,-fvisibility-inlines-hidden"});
+    if (request.emulates) append(command, common_cpp_flags());
+    append(command, request.emulates ? emulated_cuda_flags() : nvcc_flags());
     append(command, request.cuda_flags);
     return command;
   }
@@ -90,9 +112,12 @@ Command link_command(const BuildRequest& request, const std::vector<std::string>
                      const std::string& output) {
   const bool cuda = std::any_of(request.sources.begin(), request.sources.end(), is_cuda) ||
                     (request.generated && !request.generated->cuda_files.empty());
-  Command command = cuda ? cuda_compiler() : compiler("CXX", "c++");
+  Command command = cuda && !request.emulates ? cuda_compiler() : compiler("CXX", "c++");
   append(command, {"-shared", "-Xlinker", "-Bsymbolic", "-o", output});
   append(command, objects);
+  if (request.emulates) {
+    command.push_back(request.kit_include.parent_path() / "lib/libopbridge_emulator.so");
+  }
   append(command, request.link_flags);
   return command;
 }

@@ -19,7 +19,8 @@ namespace opbridge {
 [[nodiscard]] bool has_compiler();
 
 /// The command for one of the request's sources, without its input and output files. The compiler
-/// is $CXX or c++, and for CUDA $CUDACXX or nvcc. Throws Error if that is missing.
+/// is $CXX or c++, and for CUDA that is not emulated $CUDACXX or nvcc. Throws Error if that is
+/// missing.
 [[nodiscard]] Command compile_command(const BuildRequest& request,
                                       const std::filesystem::path& source);
 

@@ -121,19 +121,37 @@ void check_version(const Json& root) {
          OPBRIDGE_ABI_MAJOR, ".", OPBRIDGE_ABI_MINOR, ". Upgrade opbridge, or rebuild the module.");
 }
 
+Signature signature_of(const Json& op) {
+  return parse_signature(op.at("name").get<std::string>(), op.at("signature").get<std::string>());
+}
+
+/// Their emulated kernels run on the CPU, and take the place of all that were written for it.
+std::set<std::string> emulated_ops(const Json& ops) {
+  std::set<std::string> names;
+  for (const Json& op : ops) {
+    for (const Json& variant : op.value("variants", Json::array())) {
+      if (variant.at("device") == "emulated") names.insert(signature_of(op).name);
+    }
+  }
+  return names;
+}
+
 Manifest read_ops(const Json& ops) {
+  const std::set<std::string> emulated = emulated_ops(ops);
   Manifest manifest;
   std::map<std::string, std::string> texts;
   std::set<std::pair<std::string, int>> builds;
   for (const Json& op : ops.get_ref<const Json::array_t&>()) {
-    Signature signature =
-        parse_signature(op.at("name").get<std::string>(), op.at("signature").get<std::string>());
+    Signature signature = signature_of(op);
     if (signature.devices) refuse(signature.name, ": @device is for modules without a manifest.");
     for (const Json& variant : op.value("variants", Json::array())) {
       const auto& device = variant.at("device").get_ref<const std::string&>();
-      if (device != "cpu" && device != "cuda") refuse("its manifest has a device '", device, "'.");
+      if (device != "cpu" && device != "cuda" && device != "emulated") {
+        refuse("its manifest has a device '", device, "'.");
+      }
+      if (device == "cpu" && emulated.contains(signature.name)) continue;
       const Manifest::Variant& added = manifest.variants.emplace_back(Manifest::Variant{
-          VariantCheck(signature).symbol(variant.at("arguments"), device != "cpu"),
+          VariantCheck(signature).symbol(variant.at("arguments"), device == "cuda"),
           variant.at("entry").get<int>(), variant.at("cpu_level").get<int>()});
       if (!builds.emplace(added.symbol, added.cpu_level).second) {
         refuse(signature.name, ": two kernels are exported as ", added.symbol, ". Remove one.");

@@ -10,7 +10,9 @@ import torch
 from opbridge._library import Library, build_settings
 
 #: A text is built as a file that is named by its digest. g++ says `:12`, and nvcc `(12)`.
-_PLACE = re.compile(r"(?:/[^\n:]*)?/[0-9a-f]{32}\.(cpp|cu)\b(?::(\d+)|\((\d+)\))?")
+_PLACE = re.compile(
+    r"(?:(?:/[^\n:]*)?/[0-9a-f]{32}|\bcuda_source)\.(cpp|cu)\b(?::(\d+)|\((\d+)\))?"
+)
 
 
 def load_inline(
@@ -23,14 +25,17 @@ def load_inline(
     cuda_flags: Sequence[str] = (),
     link_flags: Sequence[str] = (),
     debug: bool = False,
+    emulate: bool = False,
 ) -> Library:
     """As ``load_source``, for the text of a C++ file, of a CUDA file, or of both."""
     if not (isinstance(source, str) and isinstance(cuda_source, str) and (source or cuda_source)):
         raise TypeError("load_inline: give the source as one string. For files, use load_source.")
     settings = build_settings(
-        "load_inline", flags, cuda_flags, link_flags, bool(cuda_source), debug
+        "load_inline", flags, cuda_flags, link_flags, bool(cuda_source), debug, emulate
     )
-    texts = ([text] if text else [] for text in (source, cuda_source))
+    # The emulator's messages come long after the build, so they need a name that says something.
+    naming = '#line 1 "cuda_source.cu"\n' if emulate else ""
+    texts = ([text] if text else [] for text in (source, naming + cuda_source))
     given = None if ops is None else dict(ops)
     try:
         return Library(

@@ -91,7 +91,7 @@ def test_an_index_out_of_range_raises_as_in_pytorch(name):
 @pytest.mark.parametrize("name", ["embedding", "index along rows", "index_put_"])
 def test_on_a_gpu_it_trips_an_assertion(name):
     traced = trace(torch.func.functionalize(LOOKUPS[name][0]), X, IDS)
-    with pytest.raises(RuntimeError, match="device-side assert"):
+    with pytest.raises(RuntimeError, match="fails the assertion `index_is_in_range`"):
         check_cuda_kernels(traced, (X, IDS), lambda *_: None, instead=(X, with_last(2**40)))
 
 

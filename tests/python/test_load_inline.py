@@ -112,19 +112,30 @@ def test_an_error_names_this_file_and_line():
         opbridge.load_inline(["a.cpp"], namespace=fresh_namespace())
 
 
+CUDA_SOURCE = """
+    #include <opbridge/cuda.h>
+    using namespace opbridge;
+    __global__ void first(In<float, 2> x, Out<float, 0> y) { y() = x[0][0]; }
+    void pick(Context context, In<float, 2> x, int64_t, int64_t, Out<float, 0> y) {
+      cuda::launch(context, first, {1, 1}, x, y);
+    }
+    OPBRIDGE_EXPORT_CUDA(pick, "(x: float32[M, N], at: int[2] = [0, 1]) -> (y: float32[])");
+"""
+
+
+def test_emulated_cuda_text_takes_the_place_of_the_cpus_kernel():
+    options = {"namespace": fresh_namespace(), "debug": True, "emulate": True}
+    lib = opbridge.load_inline(SOURCE, cuda_source=CUDA_SOURCE, **options)
+    assert lib.pick(torch.tensor([[5.0, 6.0]])) == 5
+    with pytest.raises(
+        RuntimeError, match=r"in first \(cuda_source.cu:4\).* index 0 is out of range"
+    ):
+        lib.pick(torch.ones(0, 2))
+
+
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
 def test_cuda_text_builds_with_checks_beside_the_cpus():
-    source = """
-        #include <opbridge/cuda.h>
-        #include <opbridge/kernel.h>
-        using namespace opbridge;
-        __global__ void first(In<float, 2> x, Out<float, 0> y) { y() = x[0][0]; }
-        void pick(Context context, In<float, 2> x, int64_t, int64_t, Out<float, 0> y) {
-          cuda::launch(context, first, {1, 1}, x, y);
-        }
-        OPBRIDGE_EXPORT_CUDA(pick, "(x: float32[M, N], at: int[2] = [0, 1]) -> (y: float32[])");
-    """
     options = {"cuda_flags": ["-arch=sm_90"], "debug": True}
-    lib = opbridge.load_inline(SOURCE, cuda_source=source, namespace="both", **options)
+    lib = opbridge.load_inline(SOURCE, cuda_source=CUDA_SOURCE, namespace="both", **options)
     assert lib.pick(torch.ones(1, 2)) == 2
     assert '"cuda"' in torch.ops.opbridge._describe("both::pick")

@@ -1,18 +1,17 @@
 """Checks the CUDA that is generated for a traced graph, with no GPU."""
 
-import ctypes
 import json
-import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 
+import opbridge
 from opbridge import _native
 from opbridge._compiler.importer import Importer
 from opbridge._compiler.roles import Role, Roles
 from opbridge._compiler.writes import find_writes
+from support import fresh_namespace
 
 needs_nvrtc = pytest.mark.skipif(not torch.version.cuda, reason="this PyTorch brings no NVRTC")
 
@@ -35,28 +34,22 @@ def list_steps(graph, shape_of):
 
 
 def _build_for_the_cpu(source, symbols):
-    bodies = (f'extern "C" void run_{name}() {{ call(fused::{name}); }}\n' for name in symbols)
-    header = Path(__file__).with_suffix(".cuh")
-    with tempfile.NamedTemporaryFile(suffix=".so") as file:
-        flags = ["-std=c++20", "-w", "-fwrapv", "-shared", "-fPIC", "-include", header]
-        command = ["c++", *flags, "-x", "c++", "-", "-o", file.name]
-        subprocess.run(command, input=source + "".join(bodies), text=True, check=True)
-        return ctypes.CDLL(file.name)
+    launches = "".join(f"launcher<fused::{name}>, " for name in symbols)
+    launcher = Path(__file__).with_name("generated_launcher.cuh").read_text()
+    # The preamble has PTX for a real GPU, and C++ for anything else.
+    text = f"#undef __CUDA_ARCH__\n{source}#define LAUNCHERS {launches}\n{launcher}"
+    options = {"emulate": True, "cuda_flags": ["-Xcompiler=-Og"]}
+    return opbridge.load_inline(cuda_source=text, namespace=fresh_namespace(), **options)
 
 
-def _run(library, kernel, tensors):
+def _run(library, number, kernel, tensors):
     workspace = torch.full([kernel["workspace_bytes"]], 255, dtype=torch.uint8)
-    fixed = [x.data_ptr() for x in tensors] + kernel["sizes"]
+    storages = {x.untyped_storage().data_ptr(): x.untyped_storage() for x in tensors}
+    memory = [workspace, *(workspace.new_empty(0).set_(each) for each in storages.values())]
+    fixed = [x.untyped_storage().data_ptr() + x.storage_offset() * x.itemsize for x in tensors]
     for phase, grid in enumerate(kernel["grids"]):
-        numbers = [*fixed, workspace.data_ptr(), kernel["shares"], phase]
-        has_failed = library.launch(
-            library[f"run_{kernel['symbol']}"],
-            (ctypes.c_long * len(numbers))(*numbers),
-            (ctypes.c_uint * 4)(*grid),
-            "total_along" in kernel["text"],
-        )
-        if has_failed:
-            raise RuntimeError(f"{kernel['name']}: device-side assert triggered")
+        numbers = [*fixed, *kernel["sizes"], workspace.data_ptr(), kernel["shares"], phase]
+        library.launch_(memory, torch.tensor(numbers), number, *grid)
 
 
 class _Memory:
@@ -118,7 +111,7 @@ def check_cuda_kernels(traced, inputs, compare, instead=None):
         tensors = [memory[number] for number in step["operands"] + step["results"]]
         checked = [number for number in step["results"] if number in known]
         if "text" in step:
-            _run(library, step, tensors)
+            _run(library, list(texts).index(step["symbol"]), step, tensors)
             compare([memory[at] for at in checked], [known[at] for at in checked], step["name"])
         for number in checked:
             memory.fill(number, known[number])

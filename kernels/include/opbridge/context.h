@@ -8,6 +8,10 @@
 #include <cstdio>
 #include <exception>
 
+#ifdef OPBRIDGE_EMULATE
+#include <opbridge/emulator/runtime.h>
+#endif
+
 namespace opbridge {
 inline namespace OPBRIDGE_TARGET {
 namespace detail {
@@ -42,6 +46,9 @@ int guard(OpbridgeContext* host, const Body& body) noexcept {
   va_start(arguments, format);
   std::vsnprintf(failure.text, sizeof(failure.text), format, arguments);
   va_end(arguments);
+#ifdef OPBRIDGE_EMULATE
+  emulator::fail_if_on_device(failure.text);
+#endif
   throw detail::Failure(failure);
 }
 

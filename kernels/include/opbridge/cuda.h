@@ -16,6 +16,8 @@
 #include <cuda_runtime.h>
 #include <opbridge/kernel.h>
 
+#include <type_traits>
+
 namespace opbridge {
 inline namespace OPBRIDGE_TARGET {
 namespace cuda {
@@ -36,6 +38,22 @@ struct Grid {
   size_t shared_bytes = 0;
 };
 
+/// The same, with blocks along two or three axes, as in `{{columns, rows}, {16, 16}}`.
+struct Grid3 {
+  /// No single number converts to it, which is how `launch` tells the two kinds of grid apart.
+  struct Blocks {
+    int64_t x, y, z;
+
+    Blocks(int64_t x, int64_t y, int64_t z = 1) : x(x), y(y), z(z) {}
+    template <class Dim3, class = std::enable_if_t<std::is_same_v<Dim3, dim3>>>
+    Blocks(Dim3 counts) : Blocks(counts.x, counts.y, counts.z) {}
+  };
+
+  Blocks blocks;
+  dim3 threads;
+  size_t shared_bytes = 0;
+};
+
 /// At least `count` threads. Kernels hold `thread_index()` against `count` themselves.
 inline Grid cover(int64_t count, unsigned threads = 256) {
   return {(count + threads - 1) / threads, threads};
@@ -44,18 +62,29 @@ inline Grid cover(int64_t count, unsigned threads = 256) {
 /// Queues `kernel` on the caller's stream without waiting, and fails the call if CUDA refuses.
 /// A grid of no blocks does nothing.
 template <class... Parameters, class... Arguments>
-void launch(Context context, void (*kernel)(Parameters...), Grid grid,
+void launch(Context context, void (*kernel)(Parameters...), Grid3 grid,
             const Arguments&... arguments) {
-  if (grid.blocks == 0) return;
-  if (grid.blocks < 0 || grid.blocks > INT32_MAX) {
-    fail("a CUDA grid cannot have %lld blocks", 0LL + grid.blocks);
+  const auto [x, y, z] = grid.blocks;
+  if (x == 0 || y == 0 || z == 0) return;
+  if (x < 0 || y < 0 || z < 0 || x > INT32_MAX || y > UINT16_MAX || z > UINT16_MAX) {
+    fail(
+        "a CUDA grid cannot have %lld x %lld x %lld blocks. The limit is 2147483647 x 65535 x "
+        "65535",
+        0LL + x, 0LL + y, 0LL + z);
   }
   cudaLaunchConfig_t config = {};
-  config.gridDim = static_cast<unsigned>(grid.blocks);
+  config.gridDim = dim3(x, y, z);
   config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(context.stream());
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+template <class... Parameters, class... Arguments>
+void launch(Context context, void (*kernel)(Parameters...), Grid grid,
+            const Arguments&... arguments) {
+  cuda::launch(context, kernel, Grid3{{grid.blocks, 1}, grid.threads, grid.shared_bytes},
+               arguments...);
 }
 
 /// This thread's number along x in the whole grid, without 32-bit overflow.

@@ -24,7 +24,7 @@ struct BFloat16 {
 
   BFloat16() = default;
   OPBRIDGE_HOST_DEVICE BFloat16(float value) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+#if OPBRIDGE_GPU_ARCH >= 800
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
 #else
     const auto wide = detail::bit_cast<unsigned>(value);
@@ -44,7 +44,7 @@ struct Half {
 
   Half() = default;
   OPBRIDGE_HOST_DEVICE Half(float value) {
-#if defined(__CUDA_ARCH__)
+#if OPBRIDGE_GPU_ARCH
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
 #else
     const auto wide = detail::bit_cast<unsigned>(value);
@@ -62,7 +62,7 @@ struct Half {
 #endif
   }
   OPBRIDGE_HOST_DEVICE operator float() const {
-#if defined(__CUDA_ARCH__)
+#if OPBRIDGE_GPU_ARCH
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;

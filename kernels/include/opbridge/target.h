@@ -13,6 +13,13 @@
 #define OPBRIDGE_CPU_LEVEL 1
 #endif
 
+// __CUDA_ARCH__ while device code is compiled for a real GPU, and else 0.
+#if defined(__CUDA_ARCH__) && !defined(OPBRIDGE_EMULATE)
+#define OPBRIDGE_GPU_ARCH __CUDA_ARCH__
+#else
+#define OPBRIDGE_GPU_ARCH 0
+#endif
+
 #define OPBRIDGE_PASTE_TOKENS(a, b) a##b
 #define OPBRIDGE_PASTE(a, b) OPBRIDGE_PASTE_TOKENS(a, b)
 

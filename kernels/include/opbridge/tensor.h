@@ -17,7 +17,7 @@ namespace detail {
 OPBRIDGE_HOST_DEVICE inline int64_t checked(int64_t index, [[maybe_unused]] int64_t extent) {
 #ifdef OPBRIDGE_DEBUG
   if (index >= 0 && index < extent) return index;
-#ifdef __CUDA_ARCH__
+#if OPBRIDGE_GPU_ARCH
   printf("index %lld is out of range for an extent of %lld\n", 0LL + index, 0LL + extent);
   __trap();
 #else
@@ -31,7 +31,7 @@ OPBRIDGE_HOST_DEVICE inline int64_t checked(int64_t index, [[maybe_unused]] int6
 OPBRIDGE_HOST_DEVICE inline void check_present([[maybe_unused]] bool is_present) {
 #ifdef OPBRIDGE_DEBUG
   if (is_present) return;
-#ifdef __CUDA_ARCH__
+#if OPBRIDGE_GPU_ARCH
   printf("the kernel uses an optional argument that is absent\n");
   __trap();
 #else

@@ -212,7 +212,7 @@ __global__ void sum_shares_kernel(const Wide<T>* shares, int64_t count, Out<T, 1
 
 /// Whole waves of one block per multiprocessor, and enough that no thread's sums grow long.
 int64_t backward_blocks(int64_t row_groups) {
-  constexpr int64_t kMaxRowsPerThread = 256;
+  constexpr int64_t kMaxRowsPerThread = 128;
   int device = 0;
   int processors = 0;
   cuda::check(cudaGetDevice(&device));

@@ -1,0 +1,107 @@
+// The memory that device code may use, and the checks on each access to it.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <list>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernels/emulator/races.h"
+
+namespace opbridge::emulator {
+
+/// Fills memory that nobody has written. It is NaN in every float, and -1 in an integer.
+inline constexpr int kPoison = 0xFF;
+
+struct Region {
+  enum class Kind { kInput, kGlobal, kShared };
+
+  Region(Kind kind, std::string name, const void* data, std::size_t bytes);
+
+  [[nodiscard]] std::size_t offset_of(const void* address) const {
+    return reinterpret_cast<std::uintptr_t>(address) - begin;
+  }
+  [[nodiscard]] bool holds(const void* address, std::size_t count) const {
+    return offset_of(address) < bytes && count <= bytes - offset_of(address);
+  }
+  [[nodiscard]] bool allows(const void* address, std::size_t count, bool is_written) const {
+    return holds(address, count) && !(is_written && kind == Kind::kInput);
+  }
+
+  Kind kind;
+  std::string name;
+  std::uintptr_t begin;
+  std::size_t bytes;
+  History history;
+  /// The launch and the block that last used it, if it is shared.
+  std::uint64_t launch = 0;
+  std::uint64_t block = 0;
+  std::shared_ptr<void> owner;
+};
+
+class Memory {
+ public:
+  Memory();
+
+  /// Until `end_call`.
+  void lend(Region::Kind kind, std::string name, const void* data, std::size_t bytes);
+  void end_call();
+
+  /// Poisoned, until `release`, which gives false for any other address.
+  void* allocate(Region::Kind kind, std::string name, std::size_t bytes, std::size_t alignment);
+  bool release(void* data);
+
+  [[nodiscard]] void* dynamic_shared() const { return dynamic_.owner.get(); }
+
+  /// Static shared memory is counted as it is first used, since nvcc drops what is not.
+  void start_launch(std::size_t dynamic_bytes, std::size_t most_shared_bytes);
+  void end_block();
+  /// A kernel with fences orders its own accesses, which the clock cannot follow.
+  void allow_races() { finds_races_ = false; }
+
+  /// Throws Fault unless the running thread may make this access.
+  void check(const Clock& clock, Access access, const void* address, std::size_t bytes);
+  /// Threads may all write one value to a place, so a write races only if it changes something.
+  /// This throws if the last one did. Call it before the next write, and before a switch of
+  /// threads.
+  void settle(const Clock& clock);
+
+  /// A tensor, a workspace or an allocation, or else null.
+  [[nodiscard]] Region* find_global(const void* address, std::size_t bytes, bool is_written);
+  /// Why an access that no region allows is wrong, as "4 bytes at ...".
+  [[nodiscard]] std::string explain_stray(const void* address, std::size_t bytes);
+
+ private:
+  struct Race {
+    const Region* region;
+    const void* address;
+    Rival rival;
+  };
+
+  Region* find(const void* address, std::size_t bytes, bool is_written);
+  Region* search(const void* address, std::size_t bytes, bool is_written);
+  void use_shared(const Clock& clock, Region& region);
+  [[noreturn]] static void refuse_race(const Clock& clock, Access access, const Race& race);
+
+  std::list<Region> lent_;
+  std::map<std::uintptr_t, Region> allocated_;
+  Region dynamic_;
+  std::array<Region*, 8> recent_{};
+  unsigned replaced_ = 0;
+
+  std::vector<Region*> used_shared_;
+  std::size_t shared_bytes_ = 0;
+  std::size_t most_shared_bytes_ = 0;
+
+  bool finds_races_ = true;
+  std::optional<Race> suspect_;
+  std::string overwritten_;
+};
+
+[[nodiscard]] const char* verb_of(Access access);
+
+}  // namespace opbridge::emulator
