@@ -57,6 +57,8 @@ class TorchPool final : public CapturePool {
     work();
   }
 
+  void release_cached_memory() override { allocator::emptyCache(); }
+
  private:
   c10::DeviceIndex device_;
   cudaStream_t stream_;

@@ -15,7 +15,7 @@ std::string list_cuda_kernels(const std::string& json, const Extents& extents) {
   Graph graph = read_graph(json, {}, {}, "the graph");
   graph.skipped.insert("fold_constants");
   graph = simplify(std::move(graph), torch_framework(), {});
-  return list_cuda_steps(fuse_kernels(std::move(graph), cuda_target(0)->policy(), {}), extents);
+  return list_cuda_steps(fuse_kernels(std::move(graph), cuda_fusion_policy(), {}), extents);
 }
 
 std::size_t cuda_image_size(const std::string& source, int capability) {

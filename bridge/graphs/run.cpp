@@ -339,7 +339,7 @@ at::Tensor adopt(Buffer buffer, const Plan::Value& value, DLDevice device) {
   const c10::DeleterFnPtr deleter = buffer.owner.get_deleter();
   c10::Storage storage(c10::Storage::use_byte_size_t(), spanned_bytes(value),
                        c10::DataPtr(buffer.data, buffer.owner.release(), deleter, to_torch(device)),
-                       on_cpu ? c10::GetCPUAllocator() : c10::GetAllocator(c10::kCUDA),
+                       on_cpu ? c10::GetCPUAllocator() : cuda_allocator(),
                        /*resizable=*/true);
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(on_cpu ? DispatchKey::CPU : DispatchKey::CUDA),

@@ -1,7 +1,7 @@
 #include "bridge/host/torch_host.h"
 
 #include <ATen/Parallel.h>
-#include <c10/core/Allocator.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
 
@@ -27,7 +27,7 @@ class TorchHost final : public Host {
       memory = c10::GetCPUAllocator()->allocate(bytes);
     } else {
       const c10::DeviceGuard guard(to_torch(device));
-      memory = c10::GetAllocator(c10::kCUDA)->allocate(bytes);
+      memory = cuda_allocator()->allocate(bytes);
     }
     void* data = memory.get();
     return {data, std::move(memory.move_context())};
@@ -57,6 +57,10 @@ class TorchHost final : public Host {
     return to_dlpack(cuda().exchangeDevice(to_torch(device)));
   }
 
+  void restore_device(DLDevice device) const noexcept override {
+    cuda().uncheckedSetDevice(to_torch(device));
+  }
+
  private:
   static const c10::impl::DeviceGuardImplInterface& cuda() {
     return *c10::impl::getDeviceGuardImpl(c10::kCUDA);
@@ -64,6 +68,9 @@ class TorchHost final : public Host {
 };
 
 }  // namespace
+
+// In PyTorch 2.11, c10::GetAllocator does not follow a change to another allocator, such as RMM's.
+c10::Allocator* cuda_allocator() { return at::detail::getCUDAHooks().getCUDADeviceAllocator(); }
 
 void set_interrupt_check(void (*check)()) { interrupt_check = check; }
 

@@ -4,7 +4,13 @@
 #include "bridge/visibility.h"
 #include "kernels/loader/host.h"
 
+namespace c10 {
+struct Allocator;
+}
+
 namespace opbridge {
+
+[[nodiscard]] c10::Allocator* cuda_allocator();
 
 [[nodiscard]] OPBRIDGE_CORE_API const Host& torch_host();
 

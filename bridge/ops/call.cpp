@@ -10,6 +10,7 @@
 #include "bridge/ops/python_call.h"
 #include "bridge/ops/recorded_call.h"
 #include "bridge/ops/slot.h"
+#include "kernels/loader/cuda_driver.h"
 
 namespace opbridge {
 namespace {
@@ -198,8 +199,8 @@ class EagerCall final : private OutputAllocator {
     const auto needs_more = [](const Slot& slot) {
       return slot.copy.defined() || slot.parameter->zeros;
     };
-    return !audit_ && lists_.empty() && signature_.dynamic_variables.empty() &&
-           std::ranges::none_of(slots_, needs_more);
+    return !audit_ && lists_.empty() && !signature_.no_capture &&
+           signature_.dynamic_variables.empty() && std::ranges::none_of(slots_, needs_more);
   }
 
   [[nodiscard]] RecordedCall record(std::span<const OpbridgeValue> values, const int* codes) const {
@@ -287,6 +288,9 @@ void serve(const Invocation& call, std::span<const at::Tensor> outputs,
            std::optional<RecordedCall>* record) {
   RealCall bound(call);
   const VariantKey key = bound.variant_key();
+  if (call.signature().no_capture && key.cuda) {
+    refuse_if_capturing(call.definition.name, torch_host(), to_dlpack(bound.device()));
+  }
   const Variant* variant = call.definition.python_kernels[key.cuda]
                                ? &kPythonVariant
                                : call.definition.variants.find(key);

@@ -6,6 +6,7 @@
 #include "kernels/base/digest.h"
 #include "kernels/base/error.h"
 #include "kernels/builder/compile_cache.h"
+#include "kernels/builder/toolchain.h"
 #include "kernels/foreign/ffi/ffi_abi.h"
 
 namespace opbridge {
@@ -63,6 +64,7 @@ TORCH_LIBRARY_FRAGMENT(opbridge, library) {
       "str namespace, Dict(str, str)? ops) -> Dict(str, str)";
   library.def(("_load_source(str[] sources, " + settings).c_str(), load_source);
   library.def(("_load_inline(str[] texts, str[] cuda_texts, " + settings).c_str(), load_inline);
+  library.def("_nvcc_architectures() -> int[]", nvcc_architectures);
   library.def("_set_ffi_folder(str path) -> ()",
               [](const std::string& path) { set_ffi_folder(path); });
 }

@@ -262,11 +262,11 @@ class Registry {
     const auto agrees = [&](at::Tag tag) {
       return existing->hasTag(tag) == (std::ranges::count(declaration.tags(), tag) != 0);
     };
-    if (existing &&
-        !(agrees(at::Tag::nondeterministic_seeded) && agrees(at::Tag::dynamic_output_shape))) {
+    if (existing && !(agrees(at::Tag::nondeterministic_seeded) &&
+                      agrees(at::Tag::dynamic_output_shape) && agrees(at::Tag::cudagraph_unsafe))) {
       refuse(owner,
-             ": it has gained or lost an rng or a dyn extent, and PyTorch cannot replace an ",
-             "op. Load the module under a new namespace, or restart the process.");
+             ": it has gained or lost an rng or a dyn extent, or @nocapture, and PyTorch cannot ",
+             "replace an op. Load the module under a new namespace, or restart the process.");
     }
   }
 

@@ -104,6 +104,7 @@ std::vector<at::Tag> Declaration::tags() const {
   std::vector<at::Tag> all{at::Tag::pt2_compliant_tag};
   if (role == Role::kRandom) all.push_back(at::Tag::nondeterministic_seeded);
   if (!sized_twin.empty()) all.push_back(at::Tag::dynamic_output_shape);
+  if (no_capture) all.push_back(at::Tag::cudagraph_unsafe);
   return all;
 }
 
@@ -118,8 +119,10 @@ std::vector<Declaration> declarations_of(const std::string& space, const Signatu
   const auto add = [&](const std::string& suffix, Declaration::Role role, bool returns_saved) {
     // An optional output is a plain Tensor that may be undefined, as in ATen's own backwards.
     const std::vector<c10::Argument> results(outputs.size() - (returns_saved ? 0 : saved));
-    all.push_back(
-        {{name(suffix), "", arguments_of(signature, role), results}, role, returns_saved});
+    all.push_back({{name(suffix), "", arguments_of(signature, role), results},
+                   role,
+                   returns_saved,
+                   signature.no_capture});
   };
   const auto add_plain = [&](const std::string& suffix, bool returns_saved) {
     add(suffix, kPlain, returns_saved);

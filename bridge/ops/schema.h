@@ -23,6 +23,7 @@ struct Declaration {
   c10::FunctionSchema schema;
   Role role = Role::kPlain;
   bool returns_saved = false;
+  bool no_capture = false;
   /// For a plain op with `dyn` extents, the qualified name of its sized twin.
   std::string sized_twin;
   /// For a plain op that returns an optional output, that of its filled twin.

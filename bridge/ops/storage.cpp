@@ -9,6 +9,7 @@
 #include <bit>
 #include <cstdlib>
 
+#include "bridge/host/torch_host.h"
 #include "kernels/base/error.h"
 #include "kernels/base/layout.h"
 
@@ -66,7 +67,7 @@ at::Tensor allocate_tensor(c10::IntArrayRef shape, c10::IntArrayRef strides, c10
         c10::DispatchKeySet(c10::DispatchKey::CPU));
   }
   const c10::DeviceGuard guard(device);
-  return from(c10::GetAllocator(c10::kCUDA), c10::DispatchKeySet(c10::DispatchKey::CUDA));
+  return from(cuda_allocator(), c10::DispatchKeySet(c10::DispatchKey::CUDA));
 }
 
 const at::Tensor* wrapped_by(const at::Tensor& tensor) {

@@ -7,11 +7,13 @@
 #include <utility>
 
 #include "bridge/host/convert.h"
+#include "bridge/host/torch_host.h"
 #include "bridge/ops/registry.h"
 #include "bridge/steps/boxed_call.h"
 #include "bridge/steps/default_dtype.h"
 #include "bridge/steps/tensors.h"
 #include "kernels/base/error.h"
+#include "kernels/loader/cuda_driver.h"
 
 namespace opbridge {
 namespace {
@@ -31,6 +33,7 @@ class AtenStep final : public BackendStep {
         picks_(call.picks),
         default_dtype_(to_torch(call.default_float)),
         may_keep_tensors_(!call.is_aten() && find_definition(call.op) == nullptr),
+        no_capture_(boxed_.op().hasTag(at::Tag::cudagraph_unsafe)),
         // It divides by the query's length. Eager attention never calls it with none.
         crashes_on_nothing_(call.traits->root == OpTraits::Root::kAttention) {
     for (const auto& [name, argument] : call.arguments) {
@@ -42,6 +45,10 @@ class AtenStep final : public BackendStep {
 
   void run(std::span<const DLTensor* const> operands, std::span<const DLTensor* const> results,
            std::span<Buffer> returned) const override {
+    const KernelCall* run = no_capture_ ? KernelCall::current() : nullptr;
+    if (run != nullptr && run->device().device_type != kDLCPU) {
+      refuse_if_capturing(name_, torch_host(), run->device());
+    }
     const BelowAutograd below;
     c10::SmallVector<at::Tensor, 4> tensors = call(operands, results);
     for (std::size_t at = 0; at < picks_.size(); ++at) {
@@ -96,6 +103,7 @@ class AtenStep final : public BackendStep {
   std::vector<std::size_t> written_;
   c10::ScalarType default_dtype_;
   bool may_keep_tensors_;
+  bool no_capture_;
   bool crashes_on_nothing_;
 };
 

@@ -56,7 +56,7 @@ std::shared_ptr<const PreparedGraph> prepare(Graph graph, const Framework& frame
   graph = simplify(std::move(graph), framework, watch);
   if (on_gpu) wait_for_constants(graph, has_constants, framework.host());
   const std::unique_ptr<const Target> target =
-      on_gpu ? cuda_target(compute_capability(graph.device.device_id))
+      on_gpu ? cuda_target({graph.device.device_id, on_gpu->stream})
              : cpu_target(framework.kit_include());
   Graph fused = fuse_kernels(graph, target->policy(), watch);
   if (std::shared_ptr<const KernelSet> kernels = target->build(fused, bundle)) {

@@ -1,36 +1,22 @@
 #include "graph/runtime/cuda_graphs.h"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 #include <vector>
 
+#include "graph/runtime/capture_lane.h"
 #include "kernels/base/error.h"
 #include "kernels/base/text.h"
 
 namespace opbridge {
 
-/// What all the captures that replay on one stream share. They never overlap in time, so they can
-/// use the same memory, cuBLAS's workspace included, which PyTorch keeps by the capturing stream.
-struct CaptureLane {
-  /// Held from copying a replay's inputs until its outputs are copied, and during a capture.
-  std::mutex mutex;
-  /// Never destroyed, since the framework may still know it.
-  void* capture_stream = nullptr;
-  std::unique_ptr<CapturePool> pool;
-};
-
 namespace {
 
-std::shared_ptr<CaptureLane> lane_of(const CudaStream& stream) {
-  static std::mutex mutex;
-  static auto& lanes = *new std::map<std::pair<int, void*>, std::weak_ptr<CaptureLane>>;
-  const std::scoped_lock lock(mutex);
-  std::weak_ptr<CaptureLane>& known = lanes[{stream.device(), stream.handle()}];
-  std::shared_ptr<CaptureLane> lane = known.lock();
-  if (!lane) known = lane = std::make_shared<CaptureLane>();
-  return lane;
-}
+/// A capture may fail for want of memory that is only cached, or because another thread happened
+/// to synchronise the device. One that fails this often in a row has a node to blame.
+constexpr int kCaptureAttempts = 3;
+/// No library chooses its kernel by a wider alignment than this.
+constexpr std::size_t kTellingAlignment = 256;
 
 [[noreturn]] void refuse_capture(const Plan& plan, const Plan::Step* step,
                                  std::string_view reason) {
@@ -46,7 +32,9 @@ class CaptureWatch final : public StepObserver {
 
   void before(const Plan::Step& next) override { step = &next; }
   void after(const Plan::Step& /*step*/, std::span<const DLTensor> /*results*/) override {
-    if (stream_.capture_status() != CudaDriver::kCapturing) refuse("it waits for the device");
+    if (stream_.capture_status() != CudaDriver::kCapturing) {
+      refuse("it waits for the device, or another thread keeps doing so");
+    }
     step = nullptr;
   }
 
@@ -102,10 +90,10 @@ class CudaGraphs::Capture {
       : owner_(owner),
         executor_(std::move(executor)),
         stream_(stream),
-        lane_(lane_of(stream)),
+        lane_(CaptureLane::of(stream)),
         weights_(arguments.begin() + owner.input_count_, arguments.end()),
         inputs_(arguments.begin(), arguments.begin() + owner.input_count_),
-        copies_(inputs_.size()) {}
+        is_copied_(inputs_.size()) {}
 
   /// An input that is written counts as a weight does. Copying it back would overwrite whatever
   /// lies in its gaps.
@@ -121,36 +109,36 @@ class CudaGraphs::Capture {
 
   /// False if there is no capture that fits.
   bool replay(std::span<const void* const> arguments, std::span<Buffer> outputs) {
-    const std::scoped_lock lock(lane_->mutex);
+    const std::scoped_lock lock(lane_.mutex);
     if (!fits(arguments)) return false;
+    for (std::size_t at = 0; at < outputs.size(); ++at) outputs[at] = allocate(plan().outputs[at]);
     for (std::size_t at = 0; at < inputs_.size(); ++at) {
-      if (copies_[at].data == nullptr) continue;
-      stream_.copy(copies_[at].data, arguments[at], bytes_of(plan().arguments[at]));
+      if (!is_copied_[at]) continue;
+      stream_.copy(const_cast<void*>(inputs_[at]), arguments[at], bytes_of(plan().arguments[at]));
     }
     cuda_driver().launch_graph(instance_.get(), stream_.handle());
     for (std::size_t at = 0; at < outputs.size(); ++at) {
-      outputs[at] = allocate(plan().outputs[at]);
       stream_.copy(outputs[at].data, outputs_[at], bytes_of(plan().outputs[at]));
     }
+    cuda_driver().record_event(pool_->last_use, stream_.handle());
     return true;
   }
 
   /// Follows a plain run on this thread, which has loaded the code and set up the libraries.
   void learn(std::span<const void* const> arguments) {
-    const std::scoped_lock lock(lane_->mutex);
+    const std::scoped_lock lock(lane_.mutex);
     if (!std::exchange(seen_, true) || fits(arguments)) return;
     instance_.reset();
     for (std::size_t at = 0; at < inputs_.size(); ++at) {
-      if (!has_moved(at, arguments)) continue;
-      copies_[at] = allocate(plan().arguments[at]);
-      inputs_[at] = copies_[at].data;
+      if (has_moved(at, arguments)) is_copied_[at] = true;
     }
-    if (!lane_->pool) {
-      const OutsideCapture outside;
-      cuda_driver().create_stream(&lane_->capture_stream, CudaDriver::kNonBlockingStream);
-      lane_->pool.reset(owner_.open_pool_(stream_.device(), lane_->capture_stream));
+    pool_ = lane_.pool_for(bytes_needed(), stream_.device(), owner_.open_pool_);
+    try {
+      capture_with_retries(arguments);
+    } catch (...) {
+      pool_.reset();
+      throw;
     }
-    lane_->pool->serve([&] { capture({stream_.device(), lane_->capture_stream}); });
   }
 
  private:
@@ -162,7 +150,7 @@ class CudaGraphs::Capture {
   }
 
   [[nodiscard]] bool has_moved(std::size_t input, std::span<const void* const> arguments) const {
-    return copies_[input].data == nullptr && inputs_[input] != arguments[input];
+    return !is_copied_[input] && inputs_[input] != arguments[input];
   }
 
   [[nodiscard]] bool fits(std::span<const void* const> arguments) const {
@@ -172,28 +160,71 @@ class CudaGraphs::Capture {
     return instance_ != nullptr;
   }
 
-  void capture(const CudaStream& stream) {
+  [[nodiscard]] std::size_t bytes_needed() const {
+    using enum Plan::Storage::Kind;
+    std::size_t bytes = plan().arena_bytes;
+    for (const Plan::Storage& storage : plan().storages) {
+      if (storage.kind == kOutput || storage.kind == kReturned) bytes += storage.bytes;
+    }
+    for (std::size_t at = 0; at < inputs_.size(); ++at) {
+      if (is_copied_[at]) bytes += bytes_of(plan().arguments[at]);
+    }
+    return bytes;
+  }
+
+  void capture_with_retries(std::span<const void* const> arguments) {
+    for (int attempt = 1;; ++attempt) {
+      try {
+        return pool_->memory->serve([&] { capture(arguments); });
+      } catch (const std::exception&) {
+        if (attempt == kCaptureAttempts) throw;
+      }
+      const OutsideCapture outside;
+      pool_->memory->release_cached_memory();
+    }
+  }
+
+  /// Aligned just as the plain run found the input. On meeting another alignment, cuDNN would time
+  /// its kernels again, and so wait for the device.
+  [[nodiscard]] Buffer place_for_a_copy(std::size_t input, const void* original) const {
+    Buffer copy =
+        owner_.host_.allocate(bytes_of(plan().arguments[input]) + kTellingAlignment, plan().device);
+    const std::uintptr_t distance =
+        reinterpret_cast<std::uintptr_t>(original) - reinterpret_cast<std::uintptr_t>(copy.data);
+    copy.data = static_cast<char*>(copy.data) + distance % kTellingAlignment;
+    return copy;
+  }
+
+  /// The copies and the outputs go back to the pool at once. Each replay fills the first and
+  /// empties the second before another can start.
+  void capture(std::span<const void* const> original) {
+    std::vector<Buffer> copies;
+    for (std::size_t at = 0; at < inputs_.size(); ++at) {
+      if (is_copied_[at])
+        inputs_[at] = copies.emplace_back(place_for_a_copy(at, original[at])).data;
+    }
     std::vector<const void*> arguments = inputs_;
     arguments.insert(arguments.end(), weights_.begin(), weights_.end());
-    // These go back to the pool at once. Each replay copies them out before another can start.
     std::vector<Buffer> outputs(plan().outputs.size());
     outputs_.resize(outputs.size());
-    instance_ = record_run(*executor_, stream, arguments, outputs);
+    instance_ =
+        record_run(*executor_, {stream_.device(), pool_->capture_stream}, arguments, outputs);
     std::ranges::transform(outputs, outputs_.begin(), &Buffer::data);
   }
 
   const CudaGraphs& owner_;
   std::shared_ptr<const Executor> executor_;
   CudaStream stream_;
-  std::shared_ptr<CaptureLane> lane_;
+  CaptureLane& lane_;
   std::vector<const void*> weights_;
 
   /// The lane's mutex guards the rest.
   bool seen_ = false;
-  /// Where the capture reads each input: the caller's memory, or the copy if there is one.
+  /// Where the capture reads each input: the caller's memory, or a copy in the pool.
   std::vector<const void*> inputs_;
-  std::vector<Buffer> copies_;
+  std::vector<bool> is_copied_;
   std::vector<const void*> outputs_;
+  std::shared_ptr<CaptureLane::Pool> pool_;
   Owned instance_{nullptr, nullptr};
 };
 

@@ -1,6 +1,7 @@
 #include "kernels/builder/toolchain.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cstdlib>
 
 #include "kernels/base/cpu.h"
@@ -82,6 +83,22 @@ bool has_compiler() {
   } catch (const Error&) {
     return false;
   }
+}
+
+std::vector<std::int64_t> nvcc_architectures() {
+  constexpr std::string_view kPrefix = "compute_";
+  std::vector<std::int64_t> numbers;
+  try {
+    Command command = cuda_compiler();
+    command.emplace_back("--list-gpu-arch");
+    for (const std::string& word : split_at(run_process(command).output, " \r\n")) {
+      if (!word.starts_with(kPrefix)) continue;
+      std::from_chars(word.data() + kPrefix.size(), word.data() + word.size(),
+                      numbers.emplace_back());
+    }
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the build will say so.
+  }
+  return numbers;
 }
 
 Command compile_command(const BuildRequest& request, const fs::path& source) {

@@ -1,6 +1,7 @@
 // The compilers on this machine, and the commands that build a module with them.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <string>
 #include <vector>
@@ -17,6 +18,9 @@ namespace opbridge {
 
 /// Whether the C++ compiler that `compile_command` would name is there.
 [[nodiscard]] bool has_compiler();
+
+/// The GPUs that nvcc can build for, such as 90. Empty if it is missing or does not say.
+[[nodiscard]] std::vector<std::int64_t> nvcc_architectures();
 
 /// The command for one of the request's sources, without its input and output files. The compiler
 /// is $CXX or c++, and for CUDA that is not emulated $CUDACXX or nvcc. Throws Error if that is

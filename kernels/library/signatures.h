@@ -56,7 +56,7 @@ inline constexpr const char* kCrossEntropyBackward =
 inline constexpr const char* kAdamwStep =
     "adamw_step_(param: mut T[...], grad: T[...], exp_avg: mut T[...], exp_avg_sq: mut T[...],"
     " step: int, lr: float = 1e-3, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8,"
-    " weight_decay: float = 1e-2) -> () @rowwise @align(1)";
+    " weight_decay: float = 1e-2) -> () @rowwise @align(1) @nocapture";
 
 }  // namespace opbridge::library
 

@@ -39,12 +39,7 @@ KernelCall::KernelCall(const Host& host, DLDevice device, Workspaces* workspaces
 
 KernelCall::~KernelCall() {
   current_call = outer_;
-  if (previous_device_.device_id == device_.device_id) return;
-  try {
-    static_cast<void>(host_.exchange_device(previous_device_));
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-    // Only a broken driver refuses a device that was current before, and its next use will say so.
-  }
+  if (previous_device_.device_id != device_.device_id) host_.restore_device(previous_device_);
 }
 
 KernelCall* KernelCall::current() { return current_call; }

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include "kernels/base/error.h"
+#include "kernels/loader/call.h"
 
 namespace opbridge {
 namespace {
@@ -61,6 +62,14 @@ int CudaStream::capture_status() const {
 
 void CudaStream::copy(void* to, const void* from, std::size_t bytes) const {
   if (bytes != 0) cuda_driver().copy(to, from, bytes, handle_);
+}
+
+void refuse_if_capturing(const std::string& op, const Host& host, DLDevice gpu) {
+  const KernelCall on_gpu(host, gpu);
+  if (CudaStream(gpu.device_id, on_gpu.stream).capture_status() == CudaDriver::kNotCapturing)
+    return;
+  refuse(op, ": it cannot be captured in a CUDA graph, since each replay would repeat this call's ",
+         "numbers and decisions. Call it outside the capture.");
 }
 
 int compute_capability(int device) {

@@ -4,6 +4,9 @@
 #pragma once
 
 #include <cstddef>
+#include <string>
+
+#include "kernels/loader/host.h"
 
 namespace opbridge {
 
@@ -35,6 +38,7 @@ struct CudaDriver {
   static constexpr int kComputeMinor = 76;
   static constexpr int kMaxDynamicSharedBytes = 8;
   static constexpr unsigned kNonBlockingStream = 1;
+  static constexpr unsigned kUntimedEvent = 2;
   static constexpr int kThreadLocalCapture = 1;
   static constexpr int kRelaxedCapture = 2;
   static constexpr int kNotCapturing = 0;
@@ -59,6 +63,9 @@ struct CudaDriver {
   Function<void*, unsigned, std::size_t, void*> fill_words{"cuMemsetD32Async"};
   Function<void**, unsigned> create_stream{"cuStreamCreate"};
   Function<void*> wait_for_stream{"cuStreamSynchronize"};
+  Function<void**, unsigned> create_event{"cuEventCreate"};
+  Function<void*, void*> record_event{"cuEventRecord"};
+  Function<void*, void*, unsigned> wait_for_event{"cuStreamWaitEvent"};
 
   Function<void*, int*> get_capture_status{"cuStreamIsCapturing"};
   Function<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
@@ -103,6 +110,9 @@ class OutsideCapture {
   const CudaDriver& driver_ = cuda_driver();
   int mode_ = CudaDriver::kRelaxedCapture;
 };
+
+/// Throws Error, starting with `op`, if the host's current stream on this GPU is being captured.
+void refuse_if_capturing(const std::string& op, const Host& host, DLDevice gpu);
 
 /// Such as 90, for sm_90.
 [[nodiscard]] int compute_capability(int device);

@@ -68,10 +68,23 @@ void CudaModule::Function::prepare(const CudaStream& stream, OnDevice& state,
   state.shared_limit = shared_bytes;
 }
 
+CudaModule::Function::OnDevice& CudaModule::Function::state_on(const CudaStream& stream) {
+  if (stream.device() >= kMostDevices) refuse("opbridge can use the first 64 GPUs only");
+  return devices_[static_cast<std::size_t>(stream.device())];
+}
+
+bool CudaModule::Function::loads(const CudaStream& stream) {
+  try {
+    prepare(stream, state_on(stream), 0);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 void CudaModule::Function::launch(const CudaStream& stream, const CudaGrid& grid,
                                   void** arguments) {
-  if (stream.device() >= kMostDevices) refuse("opbridge can use the first 64 GPUs only");
-  OnDevice& state = devices_[static_cast<std::size_t>(stream.device())];
+  OnDevice& state = state_on(stream);
   if (state.handle == nullptr || grid.shared_bytes > state.shared_limit) {
     prepare(stream, state, grid.shared_bytes);
   }

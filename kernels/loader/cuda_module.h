@@ -31,6 +31,9 @@ class CudaModule {
    public:
     Function(CudaModule& module, std::string name) : module_(module), name_(std::move(name)) {}
 
+    /// Loads it on the stream's device now. False if the driver refuses the code.
+    [[nodiscard]] bool loads(const CudaStream& stream);
+
     /// `arguments` points at each of the kernel's parameters. Throws Error on failure.
     void launch(const CudaStream& stream, const CudaGrid& grid, void** arguments);
 
@@ -40,6 +43,7 @@ class CudaModule {
       std::atomic<std::uint32_t> shared_limit = 0;
     };
 
+    OnDevice& state_on(const CudaStream& stream);
     void prepare(const CudaStream& stream, OnDevice& state, std::uint32_t shared_bytes);
 
     CudaModule& module_;

@@ -41,7 +41,7 @@ class Host {
   /// Throws if the user has asked this thread to stop. A long run calls it between its steps.
   virtual void check_interrupt() const {}
 
-  /// The three below are never asked about the CPU.
+  /// Those below are never asked about the CPU.
   [[nodiscard]] virtual void* current_stream(DLDevice device) const = 0;
 
   /// The ordinal of this thread's current GPU.
@@ -49,6 +49,9 @@ class Host {
 
   /// Makes `device` this thread's current one, and returns the one that was.
   [[nodiscard]] virtual DLDevice exchange_device(DLDevice device) const = 0;
+
+  /// Undoes that, without making a context on a GPU that the process has never used.
+  virtual void restore_device(DLDevice device) const noexcept = 0;
 };
 
 }  // namespace opbridge

@@ -97,6 +97,8 @@ class Parser {
       signature_.rowwise = true;
     } else if (name == "broadcast") {
       signature_.broadcast = true;
+    } else if (name == "nocapture") {
+      signature_.no_capture = true;
     } else if (name == "strided") {
       in_.expect("(");
       in_.list(")", [&] { strided_argument(); });
@@ -109,7 +111,8 @@ class Parser {
       in_.expect("(");
       in_.list(")", [&] { device_argument(); });
     } else {
-      in_.fail(position, "expected rowwise, broadcast, strided, align, autocast or device");
+      in_.fail(position,
+               "expected rowwise, broadcast, strided, align, autocast, nocapture or device");
     }
   }
 

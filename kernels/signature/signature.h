@@ -176,6 +176,7 @@ struct Signature {
 
   bool rowwise = false;
   bool broadcast = false;
+  bool no_capture = false;
   std::size_t alignment = 64;
   /// Whether `@align` gave it.
   bool states_alignment = false;

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
+#: C++20 needs CUDA 12, so nvcc need not be asked about GPUs up to this one.
+_KNOWN_TO_EVERY_NVCC = 90
+
 #: The names that PyTorch takes in place of versions.
 _FAMILIES = {
     "Kepler": "3.5+PTX",
@@ -51,6 +54,12 @@ def _versions(name: str) -> list[str]:
     return (_FAMILIES[family].removesuffix(suffix) + suffix).split()
 
 
+def _stand_in(gpu: int) -> int | None:
+    """For a GPU that is newer than nvcc, the latest before it: the driver compiles that PTX."""
+    known = torch.ops.opbridge._nvcc_architectures() if gpu > _KNOWN_TO_EVERY_NVCC else []
+    return None if gpu in known else max((each for each in known if each < gpu), default=None)
+
+
 def _flags(version: str) -> list[str]:
     parts = re.fullmatch(r"(\d+)\.?(\d[af]?)(\+PTX)?", version)
     if parts is None:
@@ -58,6 +67,8 @@ def _flags(version: str) -> list[str]:
             f"load_source: TORCH_CUDA_ARCH_LIST has '{version}'. Give versions, as in "
             f"'8.0 9.0+PTX', or 'native', or any of {', '.join(_FAMILIES)}."
         )
+    if older := _stand_in(int(parts[1] + parts[2][0])):
+        return [f"-gencode=arch=compute_{older},code=compute_{older}"]
     number = parts[1] + parts[2]
     codes = ["sm", "compute"] if parts[3] else ["sm"]
     return [f"-gencode=arch=compute_{number},code={code}_{number}" for code in codes]

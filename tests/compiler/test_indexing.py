@@ -222,4 +222,4 @@ def test_on_a_gpu_no_thread_adds_up_a_long_column():
         traced = trace(lambda x: x.sum(0), torch.empty(1 << 20, 1 << 15))
     listing, *_ = list_steps(traced.graph, lambda node: node.meta["val"].shape)
     (_, shares, _, team), _ = listing["steps"][0]["grids"]
-    assert (1 << 20) / (shares * team) <= 256
+    assert (1 << 20) / (shares * team) <= 128

@@ -123,5 +123,20 @@ TEST_F(CompiledOnGpu, TakesCodeFromTheCacheOrABundleAndMendsADamagedEntry) {
             "net.opb: it was built for CUDA, but PyTorch sees no GPU.");
 }
 
+TEST_F(CompiledOnGpu, CompilesAgainIfTheDriverRefusesABundlesCode) {
+  const CompiledProgram program = compile();
+  BundleWriter writer(program.kind());
+  program.write(writer);
+  const Bundle bundle(Source(writer.bytes(), "net.opb"));
+  fs::remove_all(cache);
+
+  OnRecordingDriver::host.current_device = 2;  // No other test has loaded the code there.
+  driver.next_failure = "load";
+  run(CompiledProgram(bundle, *this), 4);
+
+  EXPECT_THAT(seen, ElementsAre(StartsWith("1 4 ")));
+  EXPECT_TRUE(fs::exists(cache / "images"));
+}
+
 }  // namespace
 }  // namespace opbridge::testing

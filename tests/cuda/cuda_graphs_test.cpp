@@ -48,8 +48,8 @@ class CudaGraphsTest : public OnRecordingDriver {
   static constexpr const char* kPlain = "llll";
   /// A plain run, then begin, the launches, end and instantiate.
   static constexpr const char* kCapturing = "llllbllllei";
-  /// Replay, and copy each output.
-  static constexpr const char* kReplay = "rcc";
+  /// Replay, copy each output, and mark the end.
+  static constexpr const char* kReplay = "rccm";
 
   std::shared_ptr<const Executor> executor;
   CudaGraphs graphs{host, FakePool::open, 1};
@@ -65,7 +65,8 @@ TEST_F(CudaGraphsTest, WarmsUpCapturesOnItsOwnStreamAndReplaysOnTheCallers) {
               ElementsAre(plain, plain, plain, plain, "begin on capture", captured, captured,
                           captured, captured, "end on capture", "instantiate"));
   run(input, weight);
-  EXPECT_THAT(take_log(), ElementsAre("replay on main", "copy 16 on main", "copy 16 on main"));
+  EXPECT_THAT(take_log(),
+              ElementsAre("replay on main", "copy 16 on main", "copy 16 on main", "mark on main"));
 }
 
 TEST_F(CudaGraphsTest, SeesNewValuesAndLeavesEarlierOutputsAlone) {
@@ -81,8 +82,8 @@ TEST_F(CudaGraphsTest, CopiesAnInputOnceItHasMoved) {
   for (int round = 0; round < 2; ++round) run(input, weight);
   const Four other{{0, 0, 0, 9}};
   EXPECT_EQ(calls(other, weight), kCapturing);
-  EXPECT_EQ(calls(input, weight), "crcc");
-  EXPECT_EQ(calls(other, weight), "crcc");
+  EXPECT_EQ(calls(input, weight), "crccm");
+  EXPECT_EQ(calls(other, weight), "crccm");
   EXPECT_THAT(input, ElementsAre(1, 2, 3, 4));
 }
 
@@ -148,15 +149,79 @@ TEST_F(CudaGraphsTest, NamesANodeThatSpoilsTheCaptureAndRestoresTheStream) {
   EXPECT_EQ(FakeHost::chosen_stream, nullptr);
 }
 
-TEST_F(CudaGraphsTest, CapturesAgainAfterAFailure) {
-  run(input, weight);
-  for (const char* failure : {"launch scale on capture", "instantiate"}) {
+TEST_F(CudaGraphsTest, FreesTheCacheAndCapturesAgainAfterAFailure) {
+  const std::array<Four, 2> weights{weight, weight};
+  for (const auto& [failure, expected] : {std::pair{"launch scale on capture", "llllblefbllllei"},
+                                          std::pair{"instantiate", "llllblllleifbllllei"}}) {
+    const Four& own = weights[driver.live_graphs];
+    run(input, own);
     driver.next_failure = failure;
-    EXPECT_THAT(refusal([&] { return run(input, weight); }), HasSubstr("cannot be captured"));
-    EXPECT_EQ(driver.live_graphs, 0);
+    EXPECT_EQ(calls(input, own), expected);
+    EXPECT_EQ(calls(input, own), kReplay);
   }
-  EXPECT_EQ(calls(input, weight), kCapturing);
+}
+
+TEST_F(CudaGraphsTest, OutlastsAnotherThreadThatSpoilsOneCapture) {
+  static int runs = 0;
+  add_step("slow", [](OpbridgeValue*, int*, int, OpbridgeValue*, int*, void*) {
+    const auto spoil = [](void* stream) { cuda_driver().wait_for_stream.attempt(stream); };
+    if (++runs == 3) std::thread(spoil, KernelCall::current()->stream).join();
+    return 0;
+  });
+  run(input, weight);
+  EXPECT_EQ(calls(input, weight), "llllbllllefbllllei");
   EXPECT_EQ(calls(input, weight), kReplay);
+}
+
+TEST_F(CudaGraphsTest, KeepsACopyInThePoolAndAlignedAsThePlainRunsInputWas) {
+  Plan plan = executor->plan();
+  static std::vector<std::uintptr_t> addresses;
+  const OpbridgeKernel note = [](OpbridgeValue* values, int*, int, OpbridgeValue*, int*, void*) {
+    addresses.push_back(
+        reinterpret_cast<std::uintptr_t>(static_cast<DLTensor*>(values[0].pointer)->data));
+    return 0;
+  };
+  plan.alignment = 1;
+  plan.steps.push_back({"note", Plan::PackedCall{{note}, {plan.arguments[0]}}, {}});
+  executor = std::make_shared<const Executor>(std::move(plan), host);
+  run(input, weight);
+  const int live_before = FakeHost::live_buffers;
+  {
+    const std::array<Four, 2> other{};
+    std::array<Buffer, 2> outputs;
+    graphs.run(executor, std::array<const void*, 2>{&other[0][1], &weight}, outputs);
+  }
+  ASSERT_EQ(addresses.size(), 3);
+  EXPECT_NE(addresses[2], addresses[1]);
+  EXPECT_EQ(addresses[2] % 256, addresses[1] % 256);
+  EXPECT_EQ(FakeHost::live_buffers - live_before, host.pooled);
+  EXPECT_EQ(calls(input, weight), "crccm");
+}
+
+TEST_F(CudaGraphsTest, GivesALargerCaptureAPoolOfItsOwnWhichGoesWithIt) {
+  const auto capture = [&](std::size_t megabytes) {
+    Plan plan = executor->plan();
+    plan.arena_bytes = megabytes << 20;
+    executor = std::make_shared<const Executor>(std::move(plan), host);
+    for (int round = 0; round < 3; ++round) run(input, weight);
+  };
+  for (const std::size_t megabytes : {1, 2, 10, 9, 3}) capture(megabytes);
+  EXPECT_EQ(FakePool::count, 2);
+  for (std::size_t more = 0; more < CudaGraphs::kMostCaptures + 2; ++more) capture(11 + more);
+  EXPECT_EQ(FakePool::count, CudaGraphs::kMostCaptures);
+  EXPECT_THAT(driver.log, Contains("hold back work on capture until the mark on main").Times(4));
+}
+
+TEST_F(CudaGraphsTest, NamesAnOpThatMustNotBeCaptured) {
+  add_step("step", [](OpbridgeValue*, int*, int, OpbridgeValue*, int*, void*) {
+    KernelCall& call = *KernelCall::current();
+    refuse_if_capturing("adamw_step_", call.host(), call.device());
+    return 0;
+  });
+  run(input, weight);
+  EXPECT_THAT(refusal([&] { return run(input, weight); }),
+              HasSubstr("adamw_step_: it cannot be captured in a CUDA graph"));
+  EXPECT_EQ(FakePool::count, 0);
 }
 
 TEST_F(CudaGraphsTest, NamesANodeOnTheCpu) {

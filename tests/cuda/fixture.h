@@ -23,6 +23,7 @@ struct alignas(kWidestAlignment) Four : std::array<float, 4> {};
 class FakePool final : public CapturePool {
  public:
   static inline thread_local FakePool* serving = nullptr;
+  static inline std::atomic<int> count = 0;
 
   static CapturePool* open(int /*device*/, void* stream) { return new FakePool(stream); }
 
@@ -36,19 +37,26 @@ class FakePool final : public CapturePool {
     work();
   }
 
+  void release_cached_memory() override { recording_driver().log.emplace_back("free the cache"); }
+
+  ~FakePool() override { --count; }
+
   std::list<Buffer> memory;
 
  private:
-  explicit FakePool(void* stream) : stream_(stream) {}
+  explicit FakePool(void* stream) : stream_(stream) { ++count; }
 
   void* stream_;
 };
 
 class PoolingHost final : public FakeHost {
  public:
+  mutable std::atomic<int> pooled = 0;
+
   [[nodiscard]] Buffer allocate(std::size_t bytes, DLDevice device) const override {
     Buffer buffer = FakeHost::allocate(bytes, device);
     if (FakePool::serving == nullptr) return buffer;
+    ++pooled;
     return {FakePool::serving->memory.emplace_back(std::move(buffer)).data};
   }
 };
@@ -60,6 +68,7 @@ class OnRecordingDriver : public ::testing::Test {
   OnRecordingDriver() {
     driver = {.stream_names = {{&FakeHost::streams[0], "main"},
                                {&FakeHost::streams[1], "second GPU"},
+                               {&FakeHost::streams[2], "third GPU"},
                                {&side_stream, "side"}},
               .current_gpu = [this] { return host.current_gpu(); }};
     driver.kernels["scale"] = [](void** arguments) {
@@ -74,6 +83,7 @@ class OnRecordingDriver : public ::testing::Test {
   ~OnRecordingDriver() override {
     FakeHost::chosen_stream = nullptr;
     EXPECT_EQ(driver.live_graphs, 0);
+    EXPECT_EQ(FakePool::count, 0);
     EXPECT_THAT(driver.log, ::testing::Not(::testing::Contains("unguarded destruction")));
   }
 

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <cstring>
 #include <list>
 #include <mutex>
@@ -28,6 +29,10 @@ struct CUgraph_st {
 
 struct CUgraphExec_st : CUgraph_st {};
 
+struct CUevent_st {
+  CUstream recorded_on = nullptr;
+};
+
 opbridge::testing::RecordingDriver& opbridge::testing::recording_driver() {
   static RecordingDriver driver;
   return driver;
@@ -41,6 +46,7 @@ using Lock = std::scoped_lock<std::mutex>;
 auto& driver = opbridge::testing::recording_driver();
 std::mutex mutex;
 std::map<CUstream, CUgraph_st> captures;
+std::list<char> created_streams;
 thread_local CUcontext context = nullptr;
 thread_local CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
@@ -52,7 +58,11 @@ CUresult note(const std::string& line) {
   return CUDA_ERROR_UNKNOWN;
 }
 
-std::string on(CUstream stream) { return " on " + driver.stream_names.at(stream); }
+std::string on(CUstream stream) {
+  const auto is_it = [&](char& own) { return reinterpret_cast<CUstream>(&own) == stream; };
+  return " on " +
+         (std::ranges::any_of(created_streams, is_it) ? "capture" : driver.stream_names.at(stream));
+}
 
 CUresult queue(const std::string& line, CUstream stream, const std::function<void()>& work) {
   if (const CUresult status = note(line)) return status;
@@ -164,10 +174,8 @@ CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream
 }
 
 CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
-  static std::list<char> streams;
   const Lock lock(mutex);
-  *stream = reinterpret_cast<CUstream>(&streams.emplace_back());
-  driver.stream_names[*stream] = "capture";
+  *stream = reinterpret_cast<CUstream>(&created_streams.emplace_back());
   // Capturing a blocking stream would put the default one out of use for every thread.
   return flags == CU_STREAM_NON_BLOCKING ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
@@ -177,6 +185,27 @@ CUresult cuStreamSynchronize(CUstream stream) {
   if (!captures.contains(stream)) return note("wait" + on(stream));
   captures[stream].spoiled = true;
   return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned flags) {
+  static std::list<CUevent_st> events;
+  const Lock lock(mutex);
+  *event = &events.emplace_back();
+  return flags == CU_EVENT_DISABLE_TIMING ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  const Lock lock(mutex);
+  event->recorded_on = stream;
+  return note("mark" + on(stream));
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+  const Lock lock(mutex);
+  if (flags != CU_EVENT_WAIT_DEFAULT) return CUDA_ERROR_INVALID_VALUE;
+  if (event->recorded_on == nullptr) return CUDA_SUCCESS;
+  return note("hold back work" + on(stream) + " until the mark" +
+              on(std::exchange(event->recorded_on, nullptr)));
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {

@@ -38,6 +38,7 @@ TEST_F(Call, SelectsTheDeviceAndHandsOverItsStreamAndMemory) {
   EXPECT_EQ(seen[1] % 64, 0);
   EXPECT_EQ(host.last_allocation_device.load().device_id, 2);
   EXPECT_EQ(host.current_device, 0);
+  EXPECT_EQ(host.contexts, 1U << 2);
 }
 
 TEST_F(Call, RestoresEverythingAfterAFailureOnAWorker) {

@@ -367,8 +367,39 @@ def test_cuda_architecture_lists(setting, codes, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", setting)
+    monkeypatch.setenv("CUDACXX", "/no/nvcc")
     assert [flag.rpartition("=")[2] for flag in architecture_flags([])] == codes
     assert "-gencode=arch=compute_89,code=sm_89" in architecture_flags(["-arch=native"])
+
+
+def test_a_gpu_that_is_newer_than_nvcc_gets_ptx(tmp_path, monkeypatch):
+    nvcc = script(tmp_path / "nvcc", "echo compute_80 compute_100 compute_90")
+    monkeypatch.setenv("CUDACXX", str(nvcc))
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "10.0a native")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (12, 0))
+    assert architecture_flags([]) == [
+        "-gencode=arch=compute_100a,code=sm_100a",
+        "-gencode=arch=compute_100,code=compute_100",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("setting", "wanted"),
+    [("8.0 12.0 10.0a", "80-real;100-virtual;100a-real"), ("native", "100-real;100-virtual")],
+)
+def test_so_it_does_from_the_bundled_kernels(setting, wanted, tmp_path):
+    program = f"""
+        cmake_minimum_required(VERSION 3.26)
+        include("${{root}}/kernels/library/cuda/Architectures.cmake")
+        opbridge_cuda_architectures("{setting}" result)
+        message("${{result}}")
+    """
+    nvcc = script(tmp_path / "nvcc", "echo compute_80 compute_100 compute_90")
+    settings = [f"-Droot={ROOT}", f"-DCMAKE_CUDA_COMPILER={nvcc}"]
+    settings.append("-DCMAKE_CUDA_ARCHITECTURES_NATIVE=100-real")
+    command = ["cmake", *settings, "-P", written(tmp_path / "try.cmake", program)]
+    assert subprocess.run(command, capture_output=True, text=True).stderr.strip() == wanted
 
 
 def test_an_unknown_cuda_architecture_is_named(monkeypatch):

@@ -26,6 +26,8 @@ class FakeHost : public Host {
   mutable std::atomic<int> allocations = 0;
   mutable std::atomic<DLDevice> last_allocation_device = kCpu;
   mutable std::atomic<int> current_device = 0;
+  /// A bit for each GPU that has been selected, which would make a context there.
+  mutable std::atomic<unsigned> contexts = 0;
 
   [[nodiscard]] Buffer allocate(std::size_t bytes, DLDevice device) const override {
     if (bytes > kMemoryBytes) throw std::bad_alloc();
@@ -58,7 +60,12 @@ class FakeHost : public Host {
   [[nodiscard]] int current_gpu() const override { return current_device; }
 
   [[nodiscard]] DLDevice exchange_device(DLDevice device) const override {
+    contexts |= 1U << device.device_id;
     return {device.device_type, current_device.exchange(device.device_id)};
+  }
+
+  void restore_device(DLDevice device) const noexcept override {
+    current_device = device.device_id;
   }
 };
 

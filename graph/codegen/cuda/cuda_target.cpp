@@ -61,8 +61,9 @@ class CudaKernels final : public KernelSet {
     }
   }
 
-  /// Takes those of its images that were built for the same GPU.
-  void read(const Bundle& bundle) {
+  /// Takes those of its images that were built for the same GPU, and that the driver accepts. It
+  /// may be older than the toolkit that built them.
+  void read(const Bundle& bundle, const CudaStream& stream) {
     if (!bundle.sections().contains(kCudaSection)) return;
     BinaryReader reader(bundle.section(kCudaSection));
     if (std::cmp_not_equal(reader.number("the code's GPU"), capability_)) return;
@@ -70,7 +71,10 @@ class CudaKernels final : public KernelSet {
          --left) {
       const auto wanted = images_.find(reader.name("a kernel's symbol"));
       const Source image = reader.skip_string("a kernel's code");
-      if (wanted != images_.end()) wanted->second = image.read_all();
+      if (wanted == images_.end()) continue;
+      std::string code = image.read_all();
+      if (CudaModule::of(code).function(wanted->first).loads(stream))
+        wanted->second = std::move(code);
     }
   }
 
@@ -132,16 +136,14 @@ Size gpu_rows_per_block(const Size& rows, const Size& row_length) {
 
 class CudaTarget final : public Target {
  public:
-  explicit CudaTarget(int capability) : capability_(capability) {}
+  explicit CudaTarget(const CudaStream& stream) : stream_(stream) {}
 
-  [[nodiscard]] FusionPolicy policy() const override {
-    return {.rows_per_block = gpu_rows_per_block};
-  }
+  [[nodiscard]] FusionPolicy policy() const override { return cuda_fusion_policy(); }
 
   [[nodiscard]] std::shared_ptr<const KernelSet> build(const Graph& graph,
                                                        const Bundle* bundle) const override {
-    const auto kernels = std::make_shared<CudaKernels>(graph, capability_);
-    if (bundle != nullptr) kernels->read(*bundle);
+    const auto kernels = std::make_shared<CudaKernels>(graph, compute_capability(stream_.device()));
+    if (bundle != nullptr) kernels->read(*bundle, stream_);
     return kernels->build_the_rest() ? kernels : nullptr;
   }
 
@@ -151,7 +153,7 @@ class CudaTarget final : public Target {
   }
 
  private:
-  int capability_;
+  CudaStream stream_;
 };
 
 nlohmann::json kernel_json(const Graph& graph, const Node& node, const Extents& extents) {
@@ -171,8 +173,10 @@ nlohmann::json kernel_json(const Graph& graph, const Node& node, const Extents& 
 
 }  // namespace
 
-std::unique_ptr<const Target> cuda_target(int capability) {
-  return std::make_unique<const CudaTarget>(capability);
+FusionPolicy cuda_fusion_policy() { return {.rows_per_block = gpu_rows_per_block}; }
+
+std::unique_ptr<const Target> cuda_target(const CudaStream& stream) {
+  return std::make_unique<const CudaTarget>(stream);
 }
 
 std::string list_cuda_steps(const Graph& graph, const Extents& extents) {

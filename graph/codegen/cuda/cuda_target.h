@@ -5,11 +5,14 @@
 #include <string>
 
 #include "graph/codegen/target.h"
+#include "kernels/loader/cuda_driver.h"
 
 namespace opbridge {
 
-/// For a GPU such as 90.
-[[nodiscard]] std::unique_ptr<const Target> cuda_target(int capability);
+[[nodiscard]] FusionPolicy cuda_fusion_policy();
+
+/// For the stream's GPU, which must be current while it builds.
+[[nodiscard]] std::unique_ptr<const Target> cuda_target(const CudaStream& stream);
 
 /// As JSON, the graph's values and nodes, with each kernel's source and launches, so that tests can
 /// run them on a CPU.

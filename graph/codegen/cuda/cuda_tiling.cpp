@@ -18,7 +18,7 @@ constexpr std::int64_t kItemsPerThread = 4;
 constexpr std::int64_t kItemsPerShare = 8;
 /// One thread adds no more items than this in turn, so that a long sum is a tree and does not
 /// drift.
-constexpr std::int64_t kLongestChain = 256;
+constexpr std::int64_t kLongestChain = 128;
 constexpr std::int64_t kMostShares = 65535;
 
 std::int64_t ceiling(std::int64_t size, std::int64_t step) { return (size + step - 1) / step; }

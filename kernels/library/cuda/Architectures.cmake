@@ -1,10 +1,16 @@
 # Turns a list in the form of TORCH_CUDA_ARCH_LIST, such as "8.0 9.0+PTX" or "Ampere;Hopper", into
-# one for CMake's CUDA_ARCHITECTURES.
+# one for CMake's CUDA_ARCHITECTURES. A GPU that is newer than nvcc gets PTX for the latest before it.
 function(opbridge_cuda_architectures torch_list result)
   if(torch_list STREQUAL "native")
-    set(${result} native PARENT_SCOPE)
-    return()
+    if(NOT CMAKE_CUDA_ARCHITECTURES_NATIVE MATCHES "-real$")
+      message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST is native, but there is no GPU. Give versions.")
+    endif()
+    # CMake has already put the latest that it knows in place of a newer GPU, but without PTX.
+    string(REGEX REPLACE "([0-9])-real" ".\\1+PTX" torch_list "${CMAKE_CUDA_ARCHITECTURES_NATIVE}")
   endif()
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-arch OUTPUT_VARIABLE known)
+  string(REGEX MATCHALL "[0-9]+" known "${known}")
+  list(SORT known COMPARE NATURAL)
   # A name comes before those that it starts with.
   foreach(family Kepler+Tesla=3.7 Kepler=3.5+PTX Maxwell+Tegra=5.3 "Maxwell=5.0 5.2+PTX"
                  "Pascal=6.0 6.1+PTX" Volta+Tegra=7.2 Volta=7.0+PTX Turing=7.5+PTX Ampere+Tegra=8.7
@@ -19,10 +25,18 @@ function(opbridge_cuda_architectures torch_list result)
     if(NOT entry MATCHES "^([0-9]+)\\.([0-9][af]?)(\\+PTX)*$")
       message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST has '${entry}'. Give versions, as in \"8.0 9.0+PTX\".")
     endif()
-    list(APPEND architectures ${CMAKE_MATCH_1}${CMAKE_MATCH_2}-real)
+    set(name ${CMAKE_MATCH_1}${CMAKE_MATCH_2})
+    set(codes ${name}-real)
     if(CMAKE_MATCH_3)
-      list(APPEND architectures ${CMAKE_MATCH_1}${CMAKE_MATCH_2}-virtual)
+      list(APPEND codes ${name}-virtual)
     endif()
+    string(REGEX MATCH "[0-9]+" gpu ${name})
+    foreach(older IN LISTS known)
+      if(older LESS gpu AND NOT gpu IN_LIST known)
+        set(codes ${older}-virtual)
+      endif()
+    endforeach()
+    list(APPEND architectures ${codes})
   endforeach()
   list(REMOVE_DUPLICATES architectures)
   set(${result} ${architectures} PARENT_SCOPE)

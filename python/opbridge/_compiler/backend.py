@@ -26,9 +26,7 @@ def _compile(
     cuda_graph: bool,
 ) -> Any:
     unwrap_effects(module.graph)
-    roles = Roles(module.graph, default_dtype)
-    # A model on a GPU may have parts that are all on the CPU.
-    compiled = split(module, roles, name, cuda_graph and roles.device.type == "cuda")
+    compiled = split(module, Roles(module.graph, default_dtype, cuda_graph), name)
     return make_boxed_func(compiled.forward)
 
 

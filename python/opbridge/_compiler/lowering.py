@@ -63,7 +63,7 @@ class Lowering:
         self.convention = self._arrange(user_inputs)
         self._graph.eliminate_dead_code(lambda node: has_effect(node) or node.is_impure())
         self._refuse_writes_to_shared_state()
-        self._roles = Roles(self._graph)
+        self._roles = Roles(self._graph, cuda_graph=self._request.cuda_graph)
         self._outputs: Any = self._graph.output_node().args[0]
         #: Why it cannot be one native graph.
         self.obstacles = self._find_obstacles()

@@ -40,12 +40,16 @@ class Role(enum.Enum):
 
 
 class Roles(dict[fx.Node, Role]):
-    def __init__(self, graph: fx.Graph, default_dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, graph: fx.Graph, default_dtype: torch.dtype | None = None, cuda_graph: bool = False
+    ) -> None:
         #: PyTorch's, when the graph was traced.
         self.default_dtype = default_dtype or torch.get_default_dtype()
         self.sources = find_sources(graph.find_nodes(op="placeholder"))
         #: Where the compiled graphs run: the first GPU that any value is on, or else the CPU.
         self.device = _first_gpu(graph) or torch.device("cpu")
+        #: Whether they are captured. A model on a GPU may have parts that are all on the CPU.
+        self.cuda_graph = cuda_graph and self.device.type == "cuda"
         #: For each call that is foreign, why.
         self.reasons: dict[fx.Node, str] = {}
         self._roots: dict[fx.Node, fx.Node] = {}
@@ -104,6 +108,8 @@ class Roles(dict[fx.Node, Role]):
             raise InexpressibleError(
                 f"the kernel of {call.op.name()} is a Python function, which no bundle can hold"
             )
+        if self.cuda_graph and torch.Tag.cudagraph_unsafe in call.op.tags:
+            raise InexpressibleError(f"{call.op.name()} is tagged cudagraph_unsafe")
         for operand in call.operands:
             self._check_node(operand)
         return Role.NATIVE

@@ -20,9 +20,8 @@ def number_as_tensor(number: int) -> Tensor:
 
 
 class _Splitter:
-    def __init__(self, module: fx.GraphModule, roles: Roles, name: str, cuda_graph: bool) -> None:
+    def __init__(self, module: fx.GraphModule, roles: Roles, name: str) -> None:
         self._module, self._roles, self._name = module, roles, name
-        self._cuda_graph = cuda_graph
         self._graph = fx.Graph()
         self._copies: dict[fx.Node, Any] = {}
         self._attributes: dict[str, Any] = {}
@@ -102,7 +101,7 @@ class _Splitter:
         return outputs
 
     def _call_compiled(self, run: list[fx.Node]) -> None:
-        importer = Importer(self._roles, self._name, self._cuda_graph)
+        importer = Importer(self._roles, self._name, self._roles.cuda_graph)
         importer.add_nodes(run)
         outputs = self._outputs(run)
         name = f"compiled_{len(self._attributes)}"
@@ -141,8 +140,6 @@ def _covers(view: fx.Node, root: fx.Node) -> bool:
     return sizes[0] == sizes[1] and 0 not in map(expression, part.stride())
 
 
-def split(
-    module: fx.GraphModule, roles: Roles, name: str, cuda_graph: bool = False
-) -> fx.GraphModule:
+def split(module: fx.GraphModule, roles: Roles, name: str) -> fx.GraphModule:
     """A module with the same inputs and outputs. The compiled graphs are among its children."""
-    return _Splitter(module, roles, name, cuda_graph).split()
+    return _Splitter(module, roles, name).split()
