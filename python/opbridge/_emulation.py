@@ -34,7 +34,8 @@ _TUNING = re.compile(
 
 
 def emulation_flags(caller: str, cuda_flags: Sequence[str]) -> list[str]:
-    flags, architectures = [], []
+    flags: list[str] = []
+    architectures: list[int] = []
     for option, value in _options(caller, cuda_flags):
         if option in _TARGETS:
             architectures += map(int, re.findall(r"(?:sm|compute)_(\d+)", value))
