@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <initializer_list>
 #include <vector>
 
 #include "kernels/base/error.h"
 #include "kernels/base/text.h"
-#include "kernels/builder/tokens.h"
+#include "kernels/builder/token_edits.h"
 
 namespace opbridge {
 namespace {
@@ -34,8 +33,18 @@ constexpr std::array kNotEmulated{
     Missing{"cudaStreamCreate", "a module's own streams"},
     Missing{"cudaStreamCreateWithFlags", "a module's own streams"}};
 
-bool is_any(const Token& token, std::initializer_list<std::string_view> texts) {
-  return std::ranges::find(texts, token.text) != texts.end();
+template <class... Parts>
+[[noreturn]] void refuse_feature(At at, const Parts&... parts) {
+  refuse_at(at, concat(parts..., " is not emulated. Test it on a GPU, or give it a stand-in under ",
+                       "#ifdef OPBRIDGE_EMULATE."));
+}
+
+bool is_triple(At at, std::string_view mark) {
+  return at[0] == mark && at[1] == mark && at[2] == mark;
+}
+
+bool is_attribute(At word) {
+  return is_any(*word, {"__attribute__", "alignas", "__launch_bounds__"});
 }
 
 class SyntaxRewriter {
@@ -46,110 +55,18 @@ class SyntaxRewriter {
     for (At at = tokens_.data() + 1; !at->text.empty(); ++at) {
       if (*at == "__global__") rewrite_kernel(at);
       if (*at == "__shared__") rewrite_shared(at);
-      if (*at == "__launch_bounds__") erase(at, partner(at + 1));
+      if (is_any(*at, {"__device__", "__constant__"})) rewrite_global(at);
+      if (*at == "__launch_bounds__") edits_.erase(at, partner(at + 1));
       if (is_triple(at, "<") && at[-1] != "operator") rewrite_launch(at);
       if (!at->is_system && at->is_word()) check_word(at);
     }
-    return edited();
+    return edits_.applied_to(text_);
   }
 
  private:
-  using At = const Token*;
-
-  struct Edit {
-    const char* begin;
-    const char* end;
-    std::string text;
-  };
-
-  template <class... Parts>
-  [[noreturn]] static void fail(At at, const Parts&... parts) {
-    refuse(at->file, ":", at->line, ": ", parts...);
-  }
-
-  template <class... Parts>
-  [[noreturn]] static void refuse_feature(At at, const Parts&... parts) {
-    fail(at, parts..., " is not emulated. Test it on a GPU, or give it a stand-in under ",
-         "#ifdef OPBRIDGE_EMULATE.");
-  }
-
-  static const char* end_of(At at) { return at->text.data() + at->text.size(); }
-  static bool is_triple(At at, std::string_view mark) {
-    return at[0] == mark && at[1] == mark && at[2] == mark;
-  }
-  static int nesting(At at) { return is_any(*at, {"(", "[", "{"}) - is_any(*at, {")", "]", "}"}); }
-
-  /// The bracket at the other end of this one. Any other token is its own.
-  static At partner(At from) {
-    const int direction = nesting(from);
-    At at = from;
-    for (int depth = direction; depth != 0; depth += nesting(at)) {
-      if ((at += direction)->text.empty()) fail(from, "this '", from->text, "' has no partner.");
-    }
-    return at;
-  }
-
-  /// The first token from `from` on, outside any brackets that open there, which passes the test.
-  template <class Test>
-  static At find_outside(At from, const Test& test) {
-    At at = from;
-    for (; !test(at); at = partner(at) + 1) {
-      if (at->text.empty() || nesting(at) < 0) fail(from, "what starts here does not end.");
-    }
-    return at;
-  }
-
-  static At start_of_statement(At at) {
-    while (!is_any(at[-1], {";", "{", "}", ""})) --at;
-    return at;
-  }
-
-  /// From the end of `name` or of `name<...>`, to the name.
-  static At before_template_arguments(At last) {
-    At at = last;
-    for (int depth = 0; (depth += (*at == ">") - (*at == "<")) > 0 || *at == "<";) {
-      if (at->text.empty() || nesting(at) > 0) fail(last, "this '>' has no partner.");
-      at = partner(at) - 1;
-      if (depth == 0) break;
-    }
-    return at;
-  }
-
-  void before(At at, std::string text) {
-    edits_.push_back({at->text.data(), at->text.data(), std::move(text)});
-  }
-  void after(At at, std::string text) {
-    edits_.push_back({end_of(at), end_of(at), std::move(text)});
-  }
-  void erase(At first, At last) {
-    for (At at = first; at <= last; ++at) edits_.push_back({at->text.data(), end_of(at), " "});
-  }
-
-  /// On one line.
-  static std::string copy_between(At open, At close) {
-    std::string text;
-    for (At at = open + 1; at < close; ++at) {
-      (text += end_of(at - 1) == at->text.data() ? "" : " ") += at->text;
-    }
-    return text;
-  }
-
-  std::string edited() {
-    std::ranges::stable_sort(edits_, {},
-                             [](const Edit& edit) { return std::pair(edit.begin, edit.end); });
-    std::string result;
-    const char* done = text_.data();
-    for (const Edit& edit : edits_) {
-      if (edit.begin < done) continue;
-      result.append(done, edit.begin).append(edit.text);
-      done = edit.end;
-    }
-    return result.append(done, text_.data() + text_.size());
-  }
-
   void rewrite_kernel(At keyword) {
-    erase(keyword, keyword);
-    const At body = find_outside(keyword, [](At at) { return is_any(*at, {"{", ";"}); });
+    edits_.erase(keyword, keyword);
+    const At body = find_outside(keyword, {"{", ";"});
     if (*body == ";") return;
     At parameters = nullptr;
     std::string bounds;
@@ -161,23 +78,25 @@ class SyntaxRewriter {
         parameters = at;
       }
     }
-    if (parameters == nullptr) fail(keyword, "only a function can be __global__.");
+    if (parameters == nullptr) refuse_at(keyword, "only a function can be __global__.");
     check_parameters(parameters);
     // The emulator knows a kernel by its address, so it must have one and only one.
-    before(keyword, "__attribute__((noipa)) ");
-    after(body, concat(kEmulator, "launch([] { return ", kEmulator, "Kernel{\"",
-                       before_template_arguments(parameters - 1)->text, "\", {__builtin_FILE(), ",
-                       keyword->line, "}, __PRETTY_FUNCTION__}; }, ", kEmulator, "most_threads(",
-                       bounds, "), [=]() mutable {"));
-    before(partner(body), "});");
+    edits_.insert_before(keyword, "__attribute__((noipa)) ");
+    edits_.insert_after(
+        body, concat(kEmulator, "launch([] { return ", kEmulator, "Kernel{\"",
+                     before_template_arguments(parameters - 1)->text, "\", {__builtin_FILE(), ",
+                     keyword->line, "}, __PRETTY_FUNCTION__}; }, ", kEmulator, "most_threads(",
+                     bounds, "), [=]() mutable {"));
+    edits_.insert_before(partner(body), "});");
   }
 
   static void check_parameters(At open) {
     for (At at = open + 1; *at != ")"; at = partner(at) + 1) {
       const bool ends_type = is_any(at[1], {",", ")"}) || is_any(at[2], {",", ")"});
       if (*at == "&" && ends_type) {
-        fail(at, "a kernel takes a reference, which would point into the host's memory. Take the ",
-             "parameter by value.");
+        refuse_at(at,
+                  "a kernel takes a reference, which would point into the host's memory. Take the "
+                  "parameter by value.");
       }
     }
   }
@@ -200,51 +119,91 @@ class SyntaxRewriter {
   }
 
   void rewrite_launch(At open) {
-    const At close =
-        find_outside(open + 3, [](At at) { return is_triple(at, ">") && at[3] == "("; });
-    before(start_of_callee(open - 1),
-           concat("(", kEmulator, "configure(", copy_between(open + 2, close), "), "));
-    erase(open, close + 2);
-    after(partner(close + 3), ")");
+    At close = find_outside(open + 3, {">"});
+    while (!is_triple(close, ">") || close[3] != "(") close = find_outside(close + 1, {">"});
+    edits_.insert_before(start_of_callee(open - 1), concat("(", kEmulator, "configure(",
+                                                           copy_between(open + 2, close), "), "));
+    edits_.erase(open, close + 2);
+    edits_.insert_after(partner(close + 3), ")");
   }
 
-  /// In each part between commas, the last word outside brackets that is no attribute.
-  static std::vector<std::string_view> declared_names(At first, At end) {
-    std::vector<std::string_view> names(1);
+  /// In each part between commas, the last word outside brackets that is no attribute or value.
+  static std::vector<At> declared_names(At first, At end) {
+    std::vector<At> names{first};
     int angles = 0;
     for (At at = first; at < end; at = partner(at) + 1) {
+      if (*at == "=" && angles == 0) at = find_outside(at, {",", ";"});
       angles += (*at == "<") - (*at == ">");
       if (angles > 0) continue;
-      if (*at == "=") fail(at, "a __shared__ variable cannot have an initial value.");
-      if (*at == ",") names.emplace_back();
-      if (at->is_word() && at[1] != "(") names.back() = at->text;
+      if (*at == ",") names.push_back(at);
+      if (at->is_word() && at[1] != "(") names.back() = at;
     }
     return names;
   }
 
-  void rewrite_shared(At keyword) {
+  static bool declares_a_variable(At keyword) {
+    if (keyword[-1] == "]" && keyword[-2] != "]") return false;  // A lambda.
+    bool is_in_a_type = false;
+    for (At at = keyword;; at = partner(at) + 1) {
+      is_in_a_type |= *at == "<";
+      if (is_any(*at, {"operator", ")", "]", "}", ""}) || (*at == "(" && !is_attribute(at - 1)))
+        return false;
+      if (is_any(*at, {";", "{"}) || (*at == "=" && !is_in_a_type)) return true;
+    }
+  }
+
+  /// The variable that is written keeps only the first value, and its name goes to a reference to
+  /// the emulator's copy. A constant stays as it is, since it may be needed at compile time.
+  void rewrite_global(At keyword) {
+    edits_.erase(keyword, keyword);
+    if (!declares_a_variable(keyword) || is_any(keyword[1], {"__device__", "__constant__"})) return;
     const At first = start_of_statement(keyword);
-    const At end = find_outside(keyword, [](At at) { return *at == ";"; });
+    const At end = find_outside(keyword, {";"});
+    const std::vector<At> names = declared_names(first, end);
+    const auto has = [&](std::string_view word) {
+      return std::find(first, names[0] + 2, word) != names[0] + 2;
+    };
+    if (has("__shared__") || has("template") || has("constexpr")) return;
+    if (has("const") && !has("[") && !has("*")) return;
+    if (has("extern"))
+      refuse_feature(keyword, "a variable that files share, ", names[0]->text, ",");
+    if (!has("static")) edits_.insert_before(first, "static ");
+    for (const At name : names) {
+      edits_.insert_after(name, "_opbridge_first");
+      edits_.insert_after(end, concat(" static auto& ", name->text, " = ", kEmulator,
+                                      "global_variable(\"", name->text, "\", ", name->text,
+                                      "_opbridge_first, ", has("__constant__"), ", [] {});"));
+    }
+  }
+
+  void rewrite_shared(At keyword) {
+    const At end = find_outside(keyword, {";"});
+    if (find_outside(keyword, {"=", ";"}) != end) {
+      refuse_at(keyword, "a __shared__ variable cannot have an initial value.");
+    }
+    At first = keyword;
+    while (first > start_of_statement(keyword) && first[-1] != ":") --first;  // After a label.
     const std::string type = concat("OpbridgeShared", keyword - tokens_.data());
     // An array of no stated size cannot be a struct's only member.
-    before(first, concat("struct ", type, " { char opbridge_first; "));
+    edits_.insert_before(first, concat("struct ", type, " { char opbridge_first; "));
     const char* maker = "static_shared";
     for (At at = first; at < end; at = partner(at) + 1) {
-      if (is_any(*at, {"__shared__", "static", "extern"})) erase(at, at);
+      if (is_any(*at, {"__shared__", "static", "extern"})) edits_.erase(at, at);
       if (*at == "extern") maker = "extern_shared";
     }
     std::string references = " };";
-    for (const std::string_view name : declared_names(first, end)) {
+    for (const At declared : declared_names(first, end)) {
+      const std::string_view name = declared->text;
       references +=
           concat(" static auto& ", name, " = ", kEmulator, maker, "<decltype(", type, "::", name,
                  ")>(\"", name, "\", __alignof__(", type, "::", name, "), [] {});");
     }
-    after(end, references);
+    edits_.insert_after(end, references);
   }
 
   /// A prefetch changes no result, and neither does an empty statement.
   void drop_assembly(At keyword) {
-    const At open = find_outside(keyword, [](At at) { return *at == "("; });
+    const At open = find_outside(keyword, {"("});
     std::string code;
     for (At at = open + 1; at->text.ends_with('"'); ++at) {
       code += at->text.substr(1, at->text.size() - 2);
@@ -253,21 +212,21 @@ class SyntaxRewriter {
     const bool is_prefetch = code.starts_with("prefetch") && std::ranges::count(code, ';') <= 1;
     if (!code.empty() && !is_prefetch)
       refuse_feature(keyword, "inline PTX, ", in_quotes(code), ",");
-    before(keyword, "void()");
-    erase(keyword, partner(open));
+    edits_.insert_before(keyword, "void()");
+    edits_.erase(keyword, partner(open));
   }
 
   void check_word(At at) {
     if (is_any(*at, {"asm", "__asm", "__asm__"})) drop_assembly(at);
     // The standard library uses this word within attributes, so it cannot be a macro.
-    if (*at == "__noinline__" && !is_any(at[-1], {"(", ",", "::"})) erase(at, at);
+    if (*at == "__noinline__" && !is_any(at[-1], {"(", ",", "::"})) edits_.erase(at, at);
     const auto missing = std::ranges::find(kNotEmulated, at->text, &Missing::name);
     if (missing != kNotEmulated.end()) refuse_feature(at, at->text, " (", missing->what, ")");
   }
 
   std::string_view text_;
   std::vector<Token> tokens_;
-  std::vector<Edit> edits_;
+  TokenEdits edits_;
 };
 
 }  // namespace

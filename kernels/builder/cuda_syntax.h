@@ -7,6 +7,8 @@
 //     k<<<grid, block>>>(n)                 (configure(grid, block), k(n))
 //     __shared__ float s[32];               struct S { float s[32]; };
 //                                           static auto& s = static_shared<decltype(S::s)>(...);
+//     __device__ int n = 1;                 static int n_first = 1;
+//                                           static auto& n = global_variable("n", n_first, ...);
 #pragma once
 
 #include <string>

@@ -51,6 +51,8 @@ void follow_marker(std::string_view line, Token& place) {
   place.is_system = line.find('3', close) != std::string_view::npos;
 }
 
+int nesting(At at) { return is_any(*at, {"(", "[", "{"}) - is_any(*at, {")", "]", "}"}); }
+
 }  // namespace
 
 bool Token::is_word() const { return !text.empty() && is_letter(text[0]) && text.back() != '"'; }
@@ -70,6 +72,53 @@ std::vector<Token> tokens_of(std::string_view preprocessed) {
   next.text = preprocessed.substr(preprocessed.size());
   tokens.push_back(next);
   return tokens;
+}
+
+void refuse_at(At at, std::string_view reason) { refuse(at->file, ":", at->line, ": ", reason); }
+
+bool is_any(const Token& token, std::initializer_list<std::string_view> texts) {
+  return std::ranges::find(texts, token.text) != texts.end();
+}
+
+At partner(At from) {
+  const int direction = nesting(from);
+  At at = from;
+  for (int depth = direction; depth != 0; depth += nesting(at)) {
+    at += direction;
+    if (at->text.empty()) refuse_at(from, concat("this '", from->text, "' has no partner."));
+  }
+  return at;
+}
+
+At find_outside(At from, std::initializer_list<std::string_view> texts) {
+  At at = from;
+  for (; !is_any(*at, texts); at = partner(at) + 1) {
+    if (at->text.empty() || nesting(at) < 0) refuse_at(from, "what starts here does not end.");
+  }
+  return at;
+}
+
+At start_of_statement(At at) {
+  while (!is_any(at[-1], {";", "{", "}", ""})) --at;
+  return at;
+}
+
+At before_template_arguments(At last) {
+  if (*last != ">") return last;
+  At at = last - 1;
+  for (int depth = 1; depth > 0; at = partner(at) - 1) {
+    if (at->text.empty() || nesting(at) > 0) refuse_at(last, "this '>' has no partner.");
+    depth += (*at == ">") - (*at == "<");
+  }
+  return at;
+}
+
+std::string copy_between(At open, At close) {
+  std::string text;
+  for (At at = open + 1; at < close; ++at) {
+    (text += at[-1].end() == at->text.data() ? "" : " ") += at->text;
+  }
+  return text;
 }
 
 }  // namespace opbridge

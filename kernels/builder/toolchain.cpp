@@ -56,8 +56,10 @@ Command nvcc_flags() {
 
 /// The sanitizers' flags only make the code report to the emulator; see emulator/hooks.cpp.
 Command emulated_cuda_flags() {
-  return {"-O1", "-w", "-D__CUDACC__", "-U_FORTIFY_SOURCE", "-includecuda_runtime.h",
+  return {"-O1", "-w", "-D__CUDACC__", "-D__NVCC__", "-U_FORTIFY_SOURCE", "-includecuda_runtime.h",
           "-fsanitize=thread,alignment,bounds,integer-divide-by-zero",
+          "-fsanitize=signed-integer-overflow,shift-exponent,float-cast-overflow",
+          "--param=tsan-distinguish-volatile=1", "-fstack-protector-strong",
           "-ftrivial-auto-var-init=pattern",
           // As device code is compiled.
           "-fno-strict-aliasing", "-fwrapv",
@@ -134,6 +136,7 @@ Command link_command(const BuildRequest& request, const std::vector<std::string>
   append(command, objects);
   if (request.emulates) {
     command.push_back(request.kit_include.parent_path() / "lib/libopbridge_emulator.so");
+    command.emplace_back("-Wl,--wrap=__stack_chk_fail,--wrap=memmove");
   }
   append(command, request.link_flags);
   return command;

@@ -18,10 +18,6 @@ extern "C" {
 namespace opbridge::emulator {
 namespace {
 
-/// A thread that only reads may be waiting for another, so now and then it lets the others run.
-constexpr std::uint64_t kPollsPerTurn = std::uint64_t{1} << 14;
-constexpr std::uint64_t kMostPolls = std::uint64_t{1} << 26;
-
 bool is_within(const void* address, std::size_t bytes, const void* begin, std::size_t size) {
   const std::size_t offset =
       reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(begin);
@@ -29,7 +25,9 @@ bool is_within(const void* address, std::size_t bytes, const void* begin, std::s
 }
 
 bool is_same(const char* a, const char* b) { return a == b || std::strcmp(a, b) == 0; }
-bool is_same(Place a, Place b) { return a.line == b.line && is_same(a.file, b.file); }
+bool is_same(Place a, Place b) {
+  return a.line == b.line && a.column == b.column && is_same(a.file, b.file);
+}
 
 unsigned bit_of(unsigned thread) { return 1U << thread % kWarpSize; }
 
@@ -51,7 +49,7 @@ Block::Block(const Launch& launch, dim3 size, dim3 grid, Memory& memory, Clock& 
 }
 
 Block::~Block() {
-  memory_.end_block();
+  memory_.end_launch(poison_for(launch_.kernel->launches));
   current_ = nullptr;
 }
 
@@ -126,7 +124,7 @@ void Block::pass_warp_barrier(unsigned thread) {
   if ((warp.waiting & present) != present) return;
   const unsigned first = thread - thread % kWarpSize;
   Lanes all{present};
-  std::ranges::fill(all.values, ~std::uint64_t{0});
+  std::memset(all.values, poison_for(launch_.kernel->launches - 1), sizeof(all.values));
   for (unsigned left = present; left != 0; left &= left - 1) {
     const unsigned lane = std::countr_zero(left);
     const Thread& other = threads_[first + lane];
@@ -134,7 +132,7 @@ void Block::pass_warp_barrier(unsigned thread) {
     all.values[lane] = other.value;
   }
   warp.waiting &= ~present;
-  clock_.pass_warp_barrier(thread / kWarpSize);
+  clock_.pass_warp_barrier(thread / kWarpSize, own.mask);
   Order order(launch_.kernel->launches, kWarpSize);
   for (unsigned turn = 0; turn < kWarpSize; ++turn) {
     all.own = order.next();
@@ -163,7 +161,7 @@ void Block::run_thread() {
 
 void Block::finish_thread() {
   memory_.settle(clock_);
-  polls_ = 0;
+  progress_.advance();
   threads_[running_].state = Thread::State::kDone;
   idle_fibers_.push_back(threads_[running_].fiber);
   Warp& warp = warps_[running_ / kWarpSize];
@@ -184,6 +182,7 @@ void Block::wait(Thread::State state) {
 unsigned Block::meet_block(bool vote, Place place) {
   threads_[running_].place = place;
   votes_ += vote;
+  progress_.meet();
   wait(Thread::State::kAtBarrier);
   return last_votes_;
 }
@@ -196,24 +195,14 @@ void Block::meet_warp(const char* function, unsigned mask, std::uint64_t value, 
   }
   Thread& own = threads_[running_];
   own = {own.index, own.state, own.fiber, place, function, mask, value, &lanes};
+  progress_.meet();
   warps_[running_ / kWarpSize].waiting |= bit_of(running_);
   wait(Thread::State::kAtWarpBarrier);
 }
 
 void Block::fence() {
   memory_.settle(clock_);
-  memory_.allow_races();
-}
-
-void Block::count_towards_a_stall(Access access) {
-  polls_ = access == Access::kWrite ? 0 : polls_ + 1;
-  if (polls_ == 0 || polls_ % kPollsPerTurn != 0) return;
-  if (polls_ >= kMostPolls) {
-    stop("seems to wait for ever: its block has made ", kMostPolls, " accesses with no plain ",
-         "write. Blocks run one at a time here, so none can wait for another");
-  }
-  ready_.push_front(running_);
-  wait(Thread::State::kReady);
+  memory_.note_fence();
 }
 
 bool Block::is_unwatched(const void* address, std::size_t bytes) const {
@@ -225,9 +214,18 @@ bool Block::is_unwatched(const void* address, std::size_t bytes) const {
 
 void Block::access(Access access, const void* address, std::size_t bytes) {
   if (fibers.is_local(address) || bytes == 0) return;
-  count_towards_a_stall(access);
+  if (access == Access::kWrite) {
+    progress_.advance();
+  } else {
+    progress_.read(address);
+  }
+  // No other thread may run yet, since this one may be giving a static variable its first value.
   if (is_unwatched(address, bytes)) return;
   if (fibers.holds(address)) stop(verb_of(access), " the local memory of another thread");
+  if (progress_.should_yield()) {
+    ready_.push_front(running_);
+    wait(Thread::State::kReady);
+  }
   memory_.check(clock_, access, address, bytes);
 }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "kernels/emulator/memory.h"
+#include "kernels/emulator/progress.h"
 
 namespace opbridge::emulator {
 
@@ -73,7 +74,6 @@ class Block {
   [[noreturn]] static void run_thread();
   void finish_thread();
   void wait(Thread::State state);
-  void count_towards_a_stall(Access access);
   [[nodiscard]] bool is_unwatched(const void* address, std::size_t bytes) const;
   void note(const std::exception& error);
   [[noreturn]] static void abandon();
@@ -92,8 +92,7 @@ class Block {
   unsigned running_ = 0;
   unsigned votes_ = 0;
   unsigned last_votes_ = 0;
-  /// The reads and atomic operations since a thread last wrote or ended.
-  std::uint64_t polls_ = 0;
+  Progress progress_;
   std::optional<std::string> fault_;
 };
 

@@ -42,6 +42,8 @@ struct Device {
   std::vector<Configuration> configurations;
   /// By `__global__` function.
   std::map<const void*, std::size_t> allowed_shared_bytes;
+  /// By host function.
+  std::map<const void*, std::uint64_t> calls;
   std::optional<std::string> fault;
 };
 

@@ -40,6 +40,11 @@ void report(Access access, const void* address, std::size_t bytes) {
   }
 }
 
+void report_volatile(Access access, const void* address, std::size_t bytes) {
+  if (is_in_device_code()) Device::get().memory.note_signal();
+  report(access, address, bytes);
+}
+
 template <class... Parts>
 void refuse_in_device_code(const Location& location, const Parts&... parts) {
   if (!is_in_device_code()) return;
@@ -83,7 +88,30 @@ void __ubsan_handle_out_of_bounds(const Location* location, std::uintptr_t /*ind
 
 void __ubsan_handle_divrem_overflow(const Location* location, std::uintptr_t /*dividend*/,
                                     std::uintptr_t /*divisor*/) {
-  refuse_in_device_code(*location, "divides an integer by zero");
+  refuse_in_device_code(*location, "divides an integer by zero, or the lowest one by -1");
+}
+
+// C++ leaves the next two undefined. A device clamps the value, and a CPU does something else.
+void __ubsan_handle_shift_out_of_bounds(const Location* location, std::uintptr_t /*value*/,
+                                        std::uintptr_t /*distance*/) {
+  refuse_in_device_code(*location, "shifts by a negative amount, or by its type's width or more");
+}
+
+void __ubsan_handle_float_cast_overflow(const Location* location, std::uintptr_t /*value*/) {
+  refuse_in_device_code(*location, "casts a float to an integer that cannot hold it, where ",
+                        "__float2int_rz would saturate");
+}
+
+// The linker sends these two here.
+[[noreturn]] void __stack_chk_fail();
+
+void __wrap___stack_chk_fail() {
+  if (is_in_device_code()) fault("has written past the end of a local array");
+  __stack_chk_fail();
+}
+
+void* __wrap_memmove(void* to, const void* from, std::size_t bytes) {
+  return opbridge_emulator_memcpy(to, from, bytes);
 }
 
 void __tsan_init() {}
@@ -98,9 +126,11 @@ void __tsan_read_range(const void* at, std::size_t bytes) { report(Access::kRead
 void __tsan_write_range(const void* at, std::size_t bytes) { report(Access::kWrite, at, bytes); }
 void __tsan_vptr_update(const void* at, void* /*table*/) { report(Access::kWrite, at, sizeof(at)); }
 
-#define OPBRIDGE_ACCESSES(bytes)                                                \
-  void __tsan_read##bytes(const void* at) { report(Access::kRead, at, bytes); } \
-  void __tsan_write##bytes(const void* at) { report(Access::kWrite, at, bytes); }
+#define OPBRIDGE_ACCESSES(bytes)                                                                  \
+  void __tsan_read##bytes(const void* at) { report(Access::kRead, at, bytes); }                   \
+  void __tsan_write##bytes(const void* at) { report(Access::kWrite, at, bytes); }                 \
+  void __tsan_volatile_read##bytes(const void* at) { report_volatile(Access::kRead, at, bytes); } \
+  void __tsan_volatile_write##bytes(const void* at) { report_volatile(Access::kWrite, at, bytes); }
 OPBRIDGE_ACCESSES(1)
 OPBRIDGE_ACCESSES(2)
 OPBRIDGE_ACCESSES(4)

@@ -58,6 +58,7 @@ class HostFunctionCall : public OpbridgeContext {
   }
 
   int run(const VariantRecord& variant, OpbridgeValue* values, int* codes, int count) {
+    poison_ = poison_for(device_.calls[&variant]++);
     for (int at = 0; at < std::min(count, variant.argument_count); ++at) {
       lend(variant.arguments[at], values[at], codes[at], concat("argument ", at + 1));
     }
@@ -97,7 +98,7 @@ class HostFunctionCall : public OpbridgeContext {
     void* data = host_->allocate_workspace(host_, bytes);
     if (data == nullptr) return nullptr;
     device_.memory.lend(Region::Kind::kGlobal, concat("workspace ", ++workspaces_), data, bytes);
-    return std::memset(data, kPoison, bytes);
+    return std::memset(data, poison_, bytes);
   }
 
   int size_output(DLTensor* output, const std::int64_t* sizes, int count) {
@@ -110,6 +111,7 @@ class HostFunctionCall : public OpbridgeContext {
   Device& device_ = Device::get();
   std::scoped_lock<std::recursive_mutex> lock_{device_.mutex};
   int workspaces_ = 0;
+  int poison_ = 0;
 };
 
 }  // namespace

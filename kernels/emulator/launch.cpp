@@ -1,6 +1,8 @@
 // Launches, held against a device's limits.
 #include <unwind.h>
 
+#include <cstring>
+
 #include "kernels/emulator/device.h"
 #include "kernels/emulator/order.h"
 
@@ -37,6 +39,21 @@ void check_limits(const Launch& launch, const Configuration& asked,
   }
 }
 
+/// On the host, the name of a global variable means the host's copy, which no device can reach.
+void check_addresses(const Launch& launch, Memory& memory) {
+  for (std::size_t at = 0; at + sizeof(void*) <= launch.parameter_bytes; at += sizeof(void*)) {
+    const char* word = nullptr;
+    std::memcpy(&word, static_cast<const char*>(launch.parameters) + at, sizeof(word));
+    const Region* region = memory.find_global(word, 1, false);
+    const bool is_the_devices = region != nullptr && (region->kind == Region::Kind::kVariable ||
+                                                      region->kind == Region::Kind::kConstant);
+    if (!is_the_devices && (word < launch.code_end || word >= launch.module_end)) continue;
+    stop("an argument is the host's address of ",
+         is_the_devices ? region->name : "a global variable",
+         ". Name a __device__ variable in the kernel, or copy the values to a workspace");
+  }
+}
+
 void run_blocks(Device& device, const Launch& launch, const void* function) {
   if (device.configurations.empty()) stop("it is called like a function. Launch it");
   const Configuration asked = device.configurations.back();
@@ -44,8 +61,9 @@ void run_blocks(Device& device, const Launch& launch, const void* function) {
   const auto allowed = device.allowed_shared_bytes.find(function);
   const bool has_asked = allowed != device.allowed_shared_bytes.end();
   check_limits(launch, asked, has_asked ? allowed->second : kDefaultSharedBytes);
-  device.memory.start_launch(asked.shared_bytes,
-                             has_asked ? kMostSharedBytes : kDefaultSharedBytes);
+  check_addresses(launch, device.memory);
+  device.memory.start_launch(asked.shared_bytes, has_asked ? kMostSharedBytes : kDefaultSharedBytes,
+                             poison_for(launch.kernel->launches - 1));
   device.clock.start_launch();
 
   const dim3 grid = asked.blocks;

@@ -21,9 +21,13 @@ Region poisoned(Region::Kind kind, std::string name, std::size_t bytes, std::siz
       posix_memalign(&data, std::max(alignment, kSpacing), bytes + kSpacing) != 0) {
     stop("cannot allocate ", bytes, " bytes");
   }
-  Region region(kind, std::move(name), std::memset(data, kPoison, bytes), bytes);
+  Region region(kind, std::move(name), std::memset(data, poison_for(0), bytes), bytes);
   region.owner = {data, std::free};
   return region;
+}
+
+void fill_with(const Region& region, int byte) {
+  std::memset(region.owner.get(), byte, region.bytes);
 }
 
 std::size_t distance(const Region& region, const void* address) {
@@ -68,18 +72,24 @@ bool Memory::release(void* data) {
   return allocated_.erase(reinterpret_cast<std::uintptr_t>(data)) != 0;
 }
 
-void Memory::start_launch(std::size_t dynamic_bytes, std::size_t most_shared_bytes) {
+void Memory::start_launch(std::size_t dynamic_bytes, std::size_t most_shared_bytes, int poison) {
   shared_bytes_ = dynamic_.bytes = dynamic_bytes;
   most_shared_bytes_ = most_shared_bytes;
-  finds_races_ = true;
+  has_fence_ = has_signal_ = false;
+  poison_ = poison;
+  fill_with(dynamic_, poison);
 }
 
 void Memory::end_block() {
-  for (const Region* region : used_shared_) {
-    std::memset(region->owner.get(), kPoison, region->bytes);
-  }
-  used_shared_.clear();
+  for (const Region* region : used_in_block_) fill_with(*region, poison_);
+  used_in_block_.clear();
   suspect_.reset();
+}
+
+void Memory::end_launch(int next_poison) {
+  end_block();
+  for (const Region* region : used_in_launch_) fill_with(*region, next_poison);
+  used_in_launch_.clear();
 }
 
 Region* Memory::search(const void* address, std::size_t bytes, bool is_written) {
@@ -92,8 +102,9 @@ Region* Memory::search(const void* address, std::size_t bytes, bool is_written) 
   }
   if (dynamic_.holds(address, bytes)) return &dynamic_;
   auto found = allocated_.upper_bound(reinterpret_cast<std::uintptr_t>(address));
-  if (found == allocated_.begin() || !(--found)->second.holds(address, bytes)) return nullptr;
-  return &found->second;
+  if (found == allocated_.begin()) return nullptr;
+  Region& before = (--found)->second;
+  return before.holds(address, bytes) ? &before : nullptr;
 }
 
 Region* Memory::find(const void* address, std::size_t bytes, bool is_written) {
@@ -131,9 +142,10 @@ std::string Memory::explain_stray(const void* address, std::size_t bytes) {
 
 void Memory::use_shared(const Clock& clock, Region& region) {
   region.block = clock.block();
-  used_shared_.push_back(&region);
+  used_in_block_.push_back(&region);
   if (&region == &dynamic_ || std::exchange(region.launch, clock.launch()) == clock.launch())
     return;
+  used_in_launch_.push_back(&region);
   shared_bytes_ += region.bytes;
   if (shared_bytes_ - dynamic_.bytes > kDefaultSharedBytes) {
     stop("uses ", region.name, ", which takes static shared memory past its limit of ",
@@ -149,15 +161,18 @@ void Memory::check(const Clock& clock, Access access, const void* address, std::
   if (access != Access::kRead) settle(clock);
   Region* region = find(address, bytes, access != Access::kRead);
   if (region == nullptr) stop(verb_of(access), " ", explain_stray(address, bytes));
-  if (region->kind == Region::Kind::kInput) return;
+  if (region->kind == Region::Kind::kConstant && access != Access::kRead) {
+    stop(verb_of(access), " ", region->name, ", which only the host can change");
+  }
+  if (region->kind == Region::Kind::kInput || region->kind == Region::Kind::kConstant) return;
   if (region->kind == Region::Kind::kShared && region->block != clock.block()) {
     use_shared(clock, *region);
   }
-  if (!finds_races_) return;
+  if (has_fence_ && has_signal_) return;
   const auto rival = region->history.add(clock, access, region->offset_of(address), bytes);
   if (!rival) return;
   const Race race{region, address, *rival};
-  if (access != Access::kWrite) refuse_race(clock, access, race);
+  if (access != Access::kWrite || rival->stamp.is_atomic) refuse_race(clock, access, race);
   suspect_ = race;
   overwritten_.assign(static_cast<const char*>(address), bytes);
 }

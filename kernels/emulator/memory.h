@@ -14,11 +14,14 @@
 
 namespace opbridge::emulator {
 
-/// Fills memory that nobody has written. It is NaN in every float, and -1 in an integer.
-inline constexpr int kPoison = 0xFF;
+/// The byte that fills memory which nobody has written. In every float it makes NaN, and then,
+/// since a maximum would ignore that, a huge number of each sign.
+constexpr int poison_for(std::uint64_t earlier_uses) {
+  return std::array{0xFF, 0x7B, 0xFB}[earlier_uses % 3];
+}
 
 struct Region {
-  enum class Kind { kInput, kGlobal, kShared };
+  enum class Kind { kInput, kGlobal, kVariable, kConstant, kShared };
 
   Region(Kind kind, std::string name, const void* data, std::size_t bytes);
 
@@ -58,10 +61,14 @@ class Memory {
   [[nodiscard]] void* dynamic_shared() const { return dynamic_.owner.get(); }
 
   /// Static shared memory is counted as it is first used, since nvcc drops what is not.
-  void start_launch(std::size_t dynamic_bytes, std::size_t most_shared_bytes);
+  void start_launch(std::size_t dynamic_bytes, std::size_t most_shared_bytes, int poison);
   void end_block();
-  /// A kernel with fences orders its own accesses, which the clock cannot follow.
-  void allow_races() { finds_races_ = false; }
+  void end_launch(int next_poison);
+
+  /// With both a fence and a signal, which is a volatile or atomic access, a kernel orders its own
+  /// accesses in a way that the clock cannot follow.
+  void note_fence() { has_fence_ = true; }
+  void note_signal() { has_signal_ = true; }
 
   /// Throws Fault unless the running thread may make this access.
   void check(const Clock& clock, Access access, const void* address, std::size_t bytes);
@@ -93,11 +100,14 @@ class Memory {
   std::array<Region*, 8> recent_{};
   unsigned replaced_ = 0;
 
-  std::vector<Region*> used_shared_;
+  std::vector<Region*> used_in_block_;
+  std::vector<Region*> used_in_launch_;
+  int poison_ = 0;
   std::size_t shared_bytes_ = 0;
   std::size_t most_shared_bytes_ = 0;
 
-  bool finds_races_ = true;
+  bool has_fence_ = false;
+  bool has_signal_ = false;
   std::optional<Race> suspect_;
   std::string overwritten_;
 };

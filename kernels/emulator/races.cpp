@@ -1,5 +1,8 @@
 #include "kernels/emulator/races.h"
 
+#include <algorithm>
+#include <bit>
+
 #include "kernels/base/error.h"
 
 namespace opbridge::emulator {
@@ -8,13 +11,34 @@ bool Clock::follows(Stamp earlier, bool is_shared) const {
   if (earlier.time < block_) return is_shared || earlier.time < launch_;
   if (earlier.time < barrier_) return true;
   if (earlier.warp != thread_ / kWarpSize) return false;
-  return earlier.lane == thread_ % kWarpSize || earlier.time < warps_[earlier.warp];
+  const Warp& warp = warps_[earlier.warp];
+  if (earlier.lane == Stamp::kSeveral) return earlier.time < warp.some;
+  const unsigned lane = thread_ % kWarpSize;
+  return earlier.lane == lane || earlier.time < std::max(warp.all, warp.pairs[lane][earlier.lane]);
+}
+
+void Clock::pass_warp_barrier(unsigned warp, unsigned lanes) {
+  auto& [all, some, pairs] = warps_[warp];
+  some = ++now_;
+  if (lanes == ~0U) {
+    all = now_;
+    return;
+  }
+  // Each lane that takes part also comes after whatever any of the others did.
+  std::array<std::uint64_t, kWarpSize> known{};
+  for (unsigned left = lanes; left != 0; left &= left - 1) {
+    const auto& own = pairs[std::countr_zero(left)];
+    std::ranges::transform(known, own, known.begin(), std::ranges::max);
+    known[std::countr_zero(left)] = now_;
+  }
+  for (unsigned left = lanes; left != 0; left &= left - 1) pairs[std::countr_zero(left)] = known;
 }
 
 Stamp Clock::joined(Stamp earlier, bool is_atomic, bool is_shared) const {
   Stamp both = stamp(is_atomic);
   if (follows(earlier, is_shared)) return both;
   if (earlier.time < block_) return earlier;
+  both.is_atomic |= earlier.is_atomic;
   both.lane = Stamp::kSeveral;
   if (earlier.warp != both.warp) both.warp = Stamp::kSeveral;
   return both;
@@ -44,16 +68,19 @@ void History::narrow_cells() {
 
 std::optional<Rival> History::add(const Clock& clock, Access access, Cell& cell) const {
   const bool is_atomic = access == Access::kAccumulate || access == Access::kExchange;
+  const bool is_like_a_read = access == Access::kRead || access == Access::kExchange;
   std::optional<Rival> rival;
-  if (!(is_atomic && cell.write.is_atomic) && !clock.follows(cell.write, is_shared_)) {
-    rival = {cell.write, cell.write.is_atomic ? "updates atomically" : "writes"};
-  } else if ((access == Access::kWrite || access == Access::kAccumulate) &&
-             !clock.follows(cell.read, is_shared_)) {
-    rival = {cell.read, "reads"};
-  }
-  if (access == Access::kRead) cell.read = clock.joined(cell.read, false, is_shared_);
-  if (access == Access::kWrite) cell.write = clock.stamp(false);
-  if (access == Access::kAccumulate) cell.write = clock.joined(cell.write, true, is_shared_);
+  const auto consider = [&](Stamp earlier, const char* deed) {
+    if ((is_atomic && earlier.is_atomic) || clock.follows(earlier, is_shared_)) return;
+    if (earlier.is_atomic || !rival)
+      rival = {earlier, earlier.is_atomic ? "updates atomically" : deed};
+  };
+  consider(cell.write, "writes");
+  consider(cell.accumulation, "");
+  if (!is_like_a_read) consider(cell.read, "reads");
+
+  Stamp& own = is_like_a_read ? cell.read : is_atomic ? cell.accumulation : cell.write;
+  own = access == Access::kWrite ? clock.stamp(false) : clock.joined(own, is_atomic, is_shared_);
   return rival;
 }
 

@@ -37,7 +37,8 @@ class Clock {
   void start_launch() { launch_ = ++now_; }
   void start_block() { block_ = barrier_ = ++now_; }
   void pass_barrier() { barrier_ = ++now_; }
-  void pass_warp_barrier(unsigned warp) { warps_[warp] = ++now_; }
+  /// `lanes` has a bit for each that takes part.
+  void pass_warp_barrier(unsigned warp, unsigned lanes);
   void switch_to(unsigned thread) { thread_ = thread; }
 
   [[nodiscard]] std::uint64_t launch() const { return launch_; }
@@ -54,11 +55,19 @@ class Clock {
   [[nodiscard]] std::string explain(Stamp rival, const char* deed) const;
 
  private:
+  struct Warp {
+    /// When all its lanes last met, and when any did.
+    std::uint64_t all = 0;
+    std::uint64_t some = 0;
+    /// The lane of the first index comes after whatever that of the second did before this time.
+    std::array<std::array<std::uint64_t, kWarpSize>, kWarpSize> pairs{};
+  };
+
   std::uint64_t now_ = 0;
   std::uint64_t launch_ = 0;
   std::uint64_t block_ = 0;
   std::uint64_t barrier_ = 0;
-  std::array<std::uint64_t, kMostThreads / kWarpSize> warps_{};
+  std::array<Warp, kMostThreads / kWarpSize> warps_{};
   unsigned thread_ = 0;
 };
 
@@ -79,6 +88,8 @@ class History {
  private:
   struct Cell {
     Stamp write;
+    Stamp accumulation;
+    /// Or an exchange, which likewise races with a write and not with a read.
     Stamp read;
   };
 

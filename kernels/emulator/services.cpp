@@ -1,5 +1,6 @@
 // What CUDA's own functions ask of the device: memory, barriers and atomic operations.
 #include <algorithm>
+#include <cstring>
 
 #include "kernels/emulator/device.h"
 
@@ -9,8 +10,16 @@ namespace {
 void before_atomic(Access access, const void* address, std::size_t bytes) {
   on_device("makes an atomic operation", [&](Block& block) {
     if (fibers.is_local(address)) stop("makes an atomic operation on a local variable");
+    Device::get().memory.note_signal();
     block.access(access, address, bytes);
   });
+}
+
+void check_side(Memory& memory, const char* deed, const void* data, std::size_t bytes,
+                bool is_the_devices, bool is_written) {
+  if (!is_the_devices && memory.find_global(data, 1, false) == nullptr) return;
+  if (memory.find_global(data, bytes, is_written) != nullptr) return;
+  stop(deed, memory.explain_stray(data, bytes));
 }
 
 }  // namespace
@@ -33,7 +42,7 @@ void* allocate_global(std::size_t bytes) {
 }
 
 /// A destructor may call it, so it throws nothing and needs no call to be under way.
-void free_global(void* data) {
+void free_global(void* data) noexcept {
   Device& device = Device::get();
   const std::scoped_lock lock(device.mutex);
   if (data == nullptr || device.memory.release(data) || !Device::is_ours) return;
@@ -48,21 +57,33 @@ void* allocate_shared(const char* name, std::size_t bytes, std::size_t alignment
                                 std::min(bytes, 16 * kMostSharedBytes), alignment);
 }
 
-void free_shared(void* data) noexcept { free_global(data); }
+void* allocate_variable(const char* name, const volatile void* first, std::size_t bytes,
+                        std::size_t alignment, bool is_constant) {
+  Device& device = Device::get();
+  const std::scoped_lock lock(device.mutex);
+  void* data = device.memory.allocate(
+      is_constant ? Region::Kind::kConstant : Region::Kind::kVariable,
+      concat(is_constant ? "__constant__ '" : "__device__ '", name, "'"), bytes, alignment);
+  return std::memcpy(data, const_cast<const void*>(first), bytes);
+}
 
 void* dynamic_shared() { return Device::get().memory.dynamic_shared(); }
 
-bool is_global(const void* data, std::size_t bytes, bool is_written) {
-  return on_host("copies memory through CUDA", [&](Device& device) {
-    return device.memory.find_global(data, bytes, is_written) != nullptr;
+void copy(void* to, bool to_device, const void* from, bool from_device, std::size_t bytes) {
+  if (bytes == 0) return;
+  on_host("calls cudaMemcpy", [&](Device& device) {
+    check_side(device.memory, "cudaMemcpy writes ", to, bytes, to_device, true);
+    check_side(device.memory, "cudaMemcpy reads ", from, bytes, from_device, false);
+    std::memmove(to, from, bytes);
   });
 }
 
-void require_global(const char* function, const void* data, std::size_t bytes, bool is_written) {
-  if (is_global(data, bytes, is_written)) return;
-  fault(concat("calls ", function, ", which ", is_written ? "writes " : "reads ",
-               Device::get().memory.explain_stray(data, bytes))
-            .c_str());
+void fill(void* to, int byte, std::size_t bytes) {
+  if (bytes == 0) return;
+  on_host("calls cudaMemset", [&](Device& device) {
+    check_side(device.memory, "cudaMemset writes ", to, bytes, true, true);
+    std::memset(to, byte, bytes);
+  });
 }
 
 unsigned meet_block(bool vote, Place place) {

@@ -23,11 +23,11 @@ _TARGETS = ("-arch", "--gpu-architecture", "-gencode", "--generate-code", "-code
 #: These only tune, check or describe the device's machine code. The first kind take a value.
 _TUNING_WITH_VALUE = re.compile(
     r"-O|-t|-Xptxas|-Xcudafe|-Werror|-ccbin|-rdc|--?(optimize|threads|ptxas-options|Werror|std"
-    r"|compiler-bindir|relocatable-device-code|maxrregcount|fmad|ftz|prec-div|prec-sqrt"
+    r"|compiler-bindir|relocatable-device-code|maxrregcount|fmad|prec-div|prec-sqrt"
     r"|diag-suppress)"
 )
 _TUNING = re.compile(
-    r"-[gGwv]|-W[\w-]+|--?(use_fast_math|lineinfo|generate-line-info|debug|device-debug|restrict"
+    r"-[gGwv]|-W[\w-]+|--?(ftz=false|lineinfo|generate-line-info|debug|device-debug|restrict"
     r"|disable-warnings|res-usage|resource-usage|extra-device-vectorization"
     r"|(expt-)?(relaxed-constexpr|extended-lambda))"
 )

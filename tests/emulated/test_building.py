@@ -50,7 +50,14 @@ def test_files_as_users_keep_them_build_without_nvcc_and_again_after_a_change(
         (tmp_path / "more/k.cuh").write_text(
             kernel(body).replace("<<<", "<< <").replace("\n", "\r\n")
         )
-        flags = ["-I", tmp_path / "more", "-DSTEP=3", "-arch=sm_80", "--use_fast_math", "-O3"]
+        flags = [
+            "-I",
+            tmp_path / "more",
+            "-DSTEP=3",
+            "-arch=sm_80",
+            "--expt-relaxed-constexpr",
+            "-O3",
+        ]
         sources = [folder / "k.cu", folder / "binding.cpp"]
         lib = opbridge.load_source(sources, namespace="kept", emulate=True, cuda_flags=flags)
         return lib.fill(X).tolist()
@@ -89,9 +96,10 @@ def test_calls_from_many_threads_take_turns():
         (kernel("*y = clock64()"), "(?s)g.py:15:.*clock64.* cannot be found is not emulated"),
         (kernel("__shared__ int count = 0"), "cannot have an initial value"),
         (kernel("", "float* const&"), "g.py:14: a kernel takes a reference"),
+        ("extern __device__ int count;", "a variable that files share, count, is not emulated"),
         (kernel("{"), "has no partner"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_what_is_not_emulated_is_refused_by_name(text, message):
     with pytest.raises(RuntimeError, match=message):
@@ -103,8 +111,8 @@ def test_nvccs_flags():
     tuning = " -O3 -std=c++17 -Xptxas -v --maxrregcount=64 -lineinfo -Xcompiler=-g,-O0"
     wanted = "-D__CUDA_ARCH__=860 -DA=1 -DB -DC -Iinclude -g -O0"
     assert emulation_flags("load_source", (given + tuning).split()) == wanted.split()
-    with pytest.raises(ValueError, match="nvcc's '--cubin' is not emulated"):
-        load("", cuda_flags=["--cubin"])
+    with pytest.raises(ValueError, match="nvcc's '--use_fast_math' is not emulated"):
+        load("", cuda_flags=["--use_fast_math"])
 
 
 def test_there_must_be_something_to_emulate():

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from support import ROOT, run_python
 from support.emulation import MODULES, emulated, kernels_that_never_ran
 
 SOURCES = [MODULES / "faults.cu"]
@@ -26,6 +27,14 @@ REFUSALS = {
     "PastDynamicShared": "writes 4 bytes at byte 256 of dynamic shared memory",
     "PastALocalArray": "indexes an array out of its bounds",
     "CopyPastTheEnd": "reads 320 bytes at byte 0 of argument 1",
+    "StandardCopyPastTheEnd": "reads 320 bytes at byte 0 of argument 1",
+    "PastALocalArrayByPointer": "has written past the end of a local array",
+    "PastAVariable": "writes 4 bytes at byte 8 of __device__ 'variable'",
+    "WriteToAConstant": "writes __constant__ 'constant', which only the host can change",
+    "NoBarrierBeforeAdding": "race: .* of shared 'arrivals'",
+    "NoBarrierBeforeAMaximum": "race: .* of shared 'arrivals'",
+    "FenceForABarrier": "race: .* of shared 'staged'",
+    "BarrierForOtherLanes": "race: .* of shared 'staged'",
     "NoBarrierAfterWrites": "race: .* of shared 'staged', which .* with no barrier",
     "NoBarrierAfterReads": "race: .* of shared 'staged', which .* with no barrier",
     "NoBarrierAfterAtomics": "race: .* of shared 'arrivals'",
@@ -35,21 +44,29 @@ REFUSALS = {
     "BlocksWriteOnePlace": "race: it writes byte 0 of workspace 1, which another block writes",
     "ReturnBeforeABarrier": r"thread \(40, 0, 0\) .* skips the barrier at .*: it has returned",
     "TwoBarriers": r"thread \(32, 0, 0\) .* skips the barrier at .*: it waits at",
+    "TwoBarriersOnOneLine": "skips the barrier",
     "ShuffleThatLanesSkip": "would wait for ever in __shfl_xor_sync at .* mask, 0xffffffff",
     "ShuffleOutsideItsMask": "is not in its mask, 0xffff",
-    "WaitForAnotherBlock": "seems to wait for ever",
+    "WaitForAnotherBlock": "seems to loop for ever",
+    "ShuffleForEver": "seems to loop for ever",
     "Assertion": r"use_memory .*, thread \(5, 0, 0\) of block \(1, 0, 0\) fails the assertion `own",
     "Trap": "calls __trap",
     "DivisionByZero": "divides an integer by zero",
+    "LowestByMinusOne": "the lowest one by -1",
+    "ShiftTooFar": "shifts by .* its type's width",
+    "CastTooLarge": "casts a float to an integer that cannot hold it",
     "LargeLocalArray": "needs more than the 524288 bytes",
     "LargeStaticShared": "takes static shared memory past its limit of 49152",
     "LaunchFromTheDevice": "launches a kernel in device code, which is not emulated",
     "HostReadsATensor": "host code reads argument 1",
-    "HostCopiesTooMuch": "cudaMemcpy, which writes 512 bytes at byte 0 of argument 3",
+    "HostWritesAVariable": "host code writes __constant__ 'constant'",
+    "AddressOfAVariable": "the host's address of __device__ 'variable'",
+    "AddressOfAHostVariable": "the host's address of a global variable",
+    "HostCopiesTooMuch": "cudaMemcpy writes 512 bytes at byte 0 of argument 3",
     "CallWithoutALaunch": "in nothing .* called like a function",
     "CaughtByTheHost": r"a block of \(2000, 1, 1\) is past the limit",
 }
-POISONED = [fault for fault in FAULTS[1:] if fault not in REFUSALS]
+POISONED = [fault for fault in FAULTS[1:] if fault not in [*REFUSALS, "WriteForEver"]]
 
 LIMITS = [
     ({"blocks": [0, 1, 1]}, r"a grid of \(0, 1, 1\) is empty"),
@@ -85,16 +102,35 @@ def assert_works(lib):
 
 @pytest.mark.parametrize("fault", REFUSALS)
 def test_a_fault_is_named_in_any_order_of_threads_and_harms_no_later_call(fault, lib):
-    for _ in range(1 if fault == "WaitForAnotherBlock" else 3):
+    for _ in range(1 if "loop for ever" in REFUSALS[fault] else 3):
         with pytest.raises(RuntimeError, match=f"::reverse: .*{REFUSALS[fault]}"):
             lib.reverse(X, FAULTS.index(fault))
     assert_works(lib)
 
 
 @pytest.mark.parametrize("fault", POISONED)
-def test_what_nobody_has_written_is_nan(fault, lib):
-    assert_works(lib)
-    assert any(y.isnan().all() for y in lib.reverse(X, FAULTS.index(fault)))
+def test_what_nobody_has_written_is_nan_and_huge_of_each_sign_in_turn(fault, lib):
+    results = torch.stack([torch.stack(lib.reverse(X, FAULTS.index(fault))) for _ in range(3)])
+    for is_poison in (results.isnan(), results > 1e30, results < -1e30):
+        assert is_poison.all(2).any(1).sum() == 1
+
+
+def test_ctrl_c_ends_a_kernel_that_never_would():
+    program = f"""
+        import os, signal, subprocess, sys, torch
+        from emulated.test_faults import SOURCES, X, emulated
+        lib, heard = emulated(*SOURCES), []
+        signal.signal(signal.SIGINT, lambda *_: heard.append(True))
+        presses = ["sh", "-c", "while kill -INT $0; do sleep 0.1; done", str(os.getpid())]
+        with subprocess.Popen(presses) as presser:
+            try:
+                lib.reverse(X, {FAULTS.index("WriteForEver")})
+            except RuntimeError as error:
+                print(error)
+            presser.kill()
+        print(any(heard))
+    """
+    assert run_python(program, PYTHONPATH=ROOT / "tests").endswith("is interrupted\nTrue")
 
 
 @pytest.mark.parametrize(("settings", "message"), LIMITS)

@@ -37,6 +37,10 @@ def test_ways_to_launch(lib, device):
     assert lib.launches(torch.ones(1, device=device)).tolist() == list(range(12))
 
 
+def test_global_variables_and_small_copies(lib, device):
+    assert lib.variables(torch.tensor([20.0], device=device)).tolist() == [32, 21]
+
+
 def test_grids_and_blocks_of_three_dimensions(lib, device):
     x = torch.ones(2, 3, 4, 3, 5, 7, device=device)
     assert lib.grid(x).flatten().tolist() == list(range(x.numel()))
@@ -105,6 +109,8 @@ def test_16_bit_floats(dtype, lib, device):
     x[0, 0], a[0] = 1 + step / 2 + 2**-40, 1 + step
     neighbours = b.view(-1, 2).flip(1).flatten()
     exact = [a, a + b, a * b, a * b + a, a.maximum(b), -a, a < b, a - b, a * b, neighbours]
+    scaled = [(a * factor).to(dtype).trunc().double() for factor in (100, 200)]
+    exact += [scaled[0].clamp(-128, 127), scaled[1].clamp(0, 255)]
     rows = lib.narrow(x.to(device), dtype == torch.float16)
     assert torch.equal(rows.cpu(), torch.stack(exact).to(dtype).float())
 
@@ -123,6 +129,9 @@ def test_scalar_functions(lib, device):
         [int(f"{word:032b}"[::-1], 2) for word in words],
         [int.from_bytes(word.to_bytes(4, "big"), "little") for word in words],
         [word * 1000 >> 32 for word in words],
+        (x.view(torch.int8).view(-1, 4).long() @ torch.tensor([1, 2, -1, 1]) + 5).tolist(),
+        [16 + (word >> 28) for word in words],
+        [3 * ((word + 2**23) % 2**24 - 2**23) for word in words],
     ]
     rows = lib.scalars(x.to(device)).cpu()
     torch.testing.assert_close(rows[:4].float(), torch.stack(reals), equal_nan=True)
@@ -133,6 +142,7 @@ def test_every_kernel_has_run():
     lib = library_for("cpu")
     for test in (
         test_ways_to_launch,
+        test_global_variables_and_small_copies,
         test_grids_and_blocks_of_three_dimensions,
         test_ways_to_declare_shared_memory,
         test_a_workspace_between_two_launches,

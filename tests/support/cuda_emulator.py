@@ -38,7 +38,8 @@ def _build_for_the_cpu(source, symbols):
     launcher = Path(__file__).with_name("generated_launcher.cuh").read_text()
     # The preamble has PTX for a real GPU, and C++ for anything else.
     text = f"#undef __CUDA_ARCH__\n{source}#define LAUNCHERS {launches}\n{launcher}"
-    options = {"emulate": True, "cuda_flags": ["-Xcompiler=-Og"]}
+    # As in PyTorch, a cast of a float that no integer holds may give any number.
+    options = {"emulate": True, "cuda_flags": ["-Xcompiler=-Og,-fno-sanitize=float-cast-overflow"]}
     return opbridge.load_inline(cuda_source=text, namespace=fresh_namespace(), **options)
 
 

@@ -1,6 +1,7 @@
 // Kernels that are right unless they are told to commit a fault. Each reverses 64 numbers.
 #include <opbridge/cuda.h>
 
+#include <algorithm>
 #include <vector>
 
 namespace {
@@ -25,7 +26,11 @@ enum Fault {
   kPastStaticShared,
   kPastDynamicShared,
   kPastALocalArray,
+  kPastALocalArrayByPointer,
+  kPastAVariable,
+  kWriteToAConstant,
   kCopyPastTheEnd,
+  kStandardCopyPastTheEnd,
   kUnwrittenShared,
   kUnwrittenDynamicShared,
   kUnwrittenWorkspace,
@@ -33,29 +38,57 @@ enum Fault {
   kNoBarrierAfterWrites,
   kNoBarrierAfterReads,
   kNoBarrierAfterAtomics,
+  kNoBarrierBeforeAdding,
+  kNoBarrierBeforeAMaximum,
+  kFenceForABarrier,
   kWarpInLockstep,
+  kBarrierForOtherLanes,
   kOnlyAWarpBarrier,
   kSumWithoutAtomics,
   kBlocksWriteOnePlace,
   kReturnBeforeABarrier,
   kTwoBarriers,
+  kTwoBarriersOnOneLine,
   kShuffleThatLanesSkip,
   kShuffleOutsideItsMask,
   kShuffleFromOutsideTheMask,
   kWaitForAnotherBlock,
+  kShuffleForEver,
+  kWriteForEver,
   kAssertion,
   kTrap,
   kDivisionByZero,
+  kLowestByMinusOne,
+  kShiftTooFar,
+  kCastTooLarge,
   kLargeLocalArray,
   kLargeStaticShared,
   kLaunchFromTheDevice,
   kHostReadsATensor,
+  kHostWritesAVariable,
+  kAddressOfAVariable,
+  kAddressOfAHostVariable,
   kHostCopiesTooMuch,
   kCallWithoutALaunch,
   kCaughtByTheHost,
 };
 
 __device__ int flag;
+__device__ float variable[2];
+__constant__ float constant[2];
+float host_variable;
+
+__noinline__ __device__ void clear(float* to, int count) {
+  for (int at = 0; at < count; ++at) to[at] = 0;
+}
+
+__noinline__ __device__ float overrun_a_local_array(int past) {
+  float few[4];
+  clear(few, 4 + past);
+  return few[past % 4];
+}
+
+#define EITHER_BARRIER(first) (first) ? __syncthreads() : __syncthreads()
 
 __global__ void nothing() {}
 
@@ -71,10 +104,11 @@ __global__ void use_memory(Fault fault, const float* x, const float* host, float
   const int own = threadIdx.x;
   const int mirror = kCount - 1 - own;
   float local[4] = {x[mirror]};
-  if (fault != kUnwrittenShared && (fault != kSharedOfAnEarlierBlock || flag == 0)) fixed[own] = 0;
+  if (fault != kUnwrittenShared &&
+      (fault != kSharedOfAnEarlierBlock || atomicAdd(&flag, 1) < kCount))
+    fixed[own] = 0;
   if (fault != kUnwrittenDynamicShared) sized[own] = 0;
   __syncthreads();
-  if (own == 0) flag = 1;
   if (blockIdx.x == 0 && fault != kSharedOfAnEarlierBlock) return;
   float* const to = blockIdx.x == 0 ? work : y;
   if (fault != kUnwrittenWorkspace && blockIdx.x == 1) work[kCount + own] = 0;
@@ -120,6 +154,31 @@ __global__ void use_memory(Fault fault, const float* x, const float* host, float
     case kPastDynamicShared:
       sized[kCount] = 0;
       break;
+    case kPastALocalArrayByPointer:
+      *spare = overrun_a_local_array(x[8]);
+      break;
+    case kPastAVariable:
+      clear(variable, 3);
+      break;
+    case kWriteToAConstant:
+      clear(constant, 1);
+      break;
+    case kStandardCopyPastTheEnd:
+      std::copy(x, x + own * kCount / 4, spare);
+      break;
+    case kShuffleForEver:
+      while (true) __syncwarp(1 << own);
+    case kWriteForEver:
+      while (true) *static_cast<volatile float*>(spare) = 0;
+    case kLowestByMinusOne:
+      *spare = (INT_MIN + static_cast<int>(*x)) / (static_cast<int>(*x) - 1);
+      break;
+    case kShiftTooFar:
+      *spare = 1 << (static_cast<int>(*x) + 32);
+      break;
+    case kCastTooLarge:
+      *spare = static_cast<int>(*x + 3e9F);
+      break;
     case kCopyPastTheEnd:
       memcpy(spare, x, own * kCount);
       break;
@@ -150,9 +209,15 @@ __global__ void cooperate(Fault fault, const float* x, float* work, float* y) {
   if (fault == kReturnBeforeABarrier && own == 40) return;
 
   if (own == 0) arrivals = 0;
+  if (fault == kNoBarrierBeforeAdding) atomicAdd(&arrivals, 1);
+  if (fault == kNoBarrierBeforeAMaximum) atomicMax(&arrivals, 0);
   staged[own] = x[own];
   if (fault == kTwoBarriers && own < 32) {
     __syncthreads();
+  } else if (fault == kTwoBarriersOnOneLine) {
+    EITHER_BARRIER(own < 32);
+  } else if (fault == kFenceForABarrier) {
+    __threadfence_block();
   } else if (fault == kOnlyAWarpBarrier) {
     __syncwarp();
   } else if (fault != kNoBarrierAfterWrites) {
@@ -161,7 +226,11 @@ __global__ void cooperate(Fault fault, const float* x, float* work, float* y) {
   float value = staged[mirror];
   if (fault != kNoBarrierAfterReads) __syncthreads();
   staged[own] = value;
-  if (fault != kWarpInLockstep) __syncwarp();
+  if (fault == kBarrierForOtherLanes) {
+    __syncwarp(0x55555555U << own % 2);
+  } else if (fault != kWarpInLockstep) {
+    __syncwarp(3U << (own % 32 & ~1));
+  }
   value = static_cast<volatile float*>(staged)[own ^ 1];
 
   if (fault == kShuffleThatLanesSkip && own % 32 > 15) __syncthreads();
@@ -191,6 +260,9 @@ __global__ void use_much_shared(float* y) {
 
 void commit_on_the_host(Fault fault, In<float, 1> x, float* work, float* y) {
   if (fault == kHostReadsATensor && x[0] == 1) nothing<<<1, 1>>>();
+  if (fault == kHostWritesAVariable) constant[0] = 1;
+  if (fault == kAddressOfAVariable) use_much_shared<<<1, 1>>>(variable);
+  if (fault == kAddressOfAHostVariable) use_much_shared<<<1, 1>>>(&host_variable);
   if (fault == kHostCopiesTooMuch) cudaMemcpy(y, work, 8 * kCount, cudaMemcpyDeviceToDevice);
   if (fault == kCallWithoutALaunch) nothing();
   if (fault == kLargeStaticShared) use_much_shared<<<1, 1>>>(y);

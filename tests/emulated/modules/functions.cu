@@ -4,6 +4,8 @@
 #include <math_constants.h>
 #include <opbridge/cuda.h>
 
+__constant__ int unused;
+
 namespace {
 
 using namespace opbridge;
@@ -74,7 +76,8 @@ __global__ void narrow_kernel(In<double, 2> in, Out<float, 2> rows) {
   const T2 swapped = __lowhigh2highlow(both);
   write_rows(rows, a, a + b, __hmul(a, b), __hfma(a, b, a), __hmax(a, b), -a, a < b,
              __low2float(__hsub2(both, swapped)), __high2float(both * swapped),
-             __shfl_xor_sync(~0U, both, 1).y);
+             __shfl_xor_sync(~0U, both, 1).y, static_cast<signed char>(a * T(100)),
+             static_cast<unsigned char>(a * T(200)));
 }
 
 void narrow(Context context, In<double, 2> in, bool is_half, Out<float, 2> rows) {
@@ -88,7 +91,8 @@ __global__ void scalar_kernel(In<float, 1> all, Out<double, 2> rows) {
   const int bits = __float_as_int(x);
   write_rows(rows, rsqrtf(x), __expf(x), __saturatef(x), min(x, CUDART_INF_F), __float2int_rn(x),
              __float2uint_rd(x), __popc(bits), __clz(bits), __ffs(bits), __brev(bits),
-             __byte_perm(bits, 0, 0x0123), __umulhi(bits, 1000));
+             __byte_perm(bits, 0, 0x0123), __umulhi(bits, 1000), __dp4a(bits, 0x01FF0201, 5),
+             __funnelshift_l(bits, 1, 36), __mul24(bits, 3));
 }
 
 void scalars(Context context, In<float, 1> x, Out<double, 2> rows) {
@@ -99,5 +103,5 @@ void scalars(Context context, In<float, 1> x, Out<double, 2> rows) {
 
 OPBRIDGE_EXPORT_CUDA(warps, "(x: int32[64]) -> (rows: int64[15, 64])");
 OPBRIDGE_EXPORT_CUDA(atomics, "(x: int32[N]) -> (totals: zeros int32[6], reals: zeros float32[2])");
-OPBRIDGE_EXPORT_CUDA(narrow, "(x: float64[2, 32], is_half: bool) -> (rows: float32[10, 32])");
-OPBRIDGE_EXPORT_CUDA(scalars, "(x: float32[N]) -> (rows: float64[12, N])");
+OPBRIDGE_EXPORT_CUDA(narrow, "(x: float64[2, 32], is_half: bool) -> (rows: float32[12, 32])");
+OPBRIDGE_EXPORT_CUDA(scalars, "(x: float32[N]) -> (rows: float64[15, N])");

@@ -5,6 +5,9 @@
 
 #include "../../cuda/scale.cu"
 
+/// functions.cu has one too, and each file keeps its own.
+__constant__ int unused;
+
 namespace language {
 
 using namespace opbridge;
@@ -23,6 +26,36 @@ struct Box {
 [[maybe_unused]] constexpr const char* kTexts[] = {"k<<<1, 1>>>(\"", R"x(__shared__ )" {)x"};
 
 __constant__ float increments[2];
+__device__ unsigned finished_blocks = 7, table[] = {1, 2 > 1 ? 3 : 4};
+__device__ const int kThree = 3;
+static __constant__ const float kScales[kThree] = {1, 2, 4};
+
+template <int N>
+__device__ std::enable_if_t<N == 1, float> from_variables(int at) {
+  return finished_blocks++ + table[at] * kScales[at + 1];
+}
+
+__global__ void read_variables(float* to) {
+  const auto read = [=](int at) { return from_variables<1>(at); };
+  switch (threadIdx.x) {
+    case 0:
+      __shared__ float staged;
+      staged = read(1);
+      *to = staged;
+  }
+}
+
+/// Copies so small that the compiler would like to make them itself.
+void variables(Context, In<float, 1> x, Out<float, 1> y) {
+  float first = 0;
+  cudaMemcpy(&first, x.data(), sizeof(first), cudaMemcpyDeviceToHost);
+  unsigned count = static_cast<unsigned>(first);
+  cudaMemcpyToSymbol(finished_blocks, &count, sizeof(count));
+  read_variables<<<1, 1>>>(y.data());
+  cudaMemcpyFromSymbol(&count, finished_blocks, sizeof(count));
+  first = static_cast<float>(count);
+  cudaMemcpy(y.data() + 1, &first, sizeof(first), cudaMemcpyHostToDevice);
+}
 
 template <class T, int Step = 1>
 __global__ void add(T* to, T amount);
@@ -67,7 +100,7 @@ void launches(Context context, In<float, 1> x, Out<float, 1> y) {
   } else
     (x.numel() > 0 ? add<float, (8 >> 1)> : add<float>)<<<1, 1, 0, stream>>>(to++, 1);
   LAUNCH(add<float>, to++, {5});
-  for (int turn = 0; turn < 6; ++turn) language::increment < < < 8 >> 3, 1, 0, stream >>> (to);
+  for (int turn = 0; turn < 6; ++turn) language::increment<<<(8 >> 3), 1, 0, stream>>>(to);
   add_all<<<1, 1, 0, stream>>>(++to, 3, 4.0);
   [&] { return add<float><<<1, 1, 0, stream>>>(++to, 8); }();
   cuda::launch(context, add<float>, {1, 1}, ++to, 9);
@@ -138,6 +171,7 @@ void triple(Context context, In<float, 1> x, Out<float, 1> y) {
 }
 
 OPBRIDGE_EXPORT_CUDA(launches, "(x: float32[N]) -> (y: zeros float32[12])");
+OPBRIDGE_EXPORT_CUDA(variables, "(x: float32[1]) -> (y: float32[2])");
 OPBRIDGE_EXPORT_CUDA(grid, "(x: float32[A, B, C, D, E, F]) -> (numbers: int64[A, B, C, D, E, F])");
 OPBRIDGE_EXPORT_CUDA(shared, "(x: float32[40]) -> (y: float32[40])");
 OPBRIDGE_EXPORT_CUDA(triple, "(x: float32[N]) -> (y: float32[N])");

@@ -3,11 +3,16 @@
 
 #include <opbridge/emulator/language.h>
 
+#include <source_location>
 #include <type_traits>
 
-#define OPBRIDGE_HERE ::opbridge::emulator::Place place = ::opbridge::emulator::Place::here()
+#define OPBRIDGE_HERE ::opbridge::emulator::Caller place = std::source_location::current()
 
 namespace opbridge::emulator {
+
+struct Caller : Place {
+  constexpr Caller(std::source_location at) : Place{at.file_name(), at.line(), at.column()} {}
+};
 
 /// The values that the lanes in a mask gave.
 template <class T>

@@ -108,6 +108,18 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Function 
   return opbridge::emulator::answer(blocks, 1);
 }
 
+enum cudaFuncCache {
+  cudaFuncCachePreferNone,
+  cudaFuncCachePreferShared,
+  cudaFuncCachePreferL1,
+  cudaFuncCachePreferEqual
+};
+
+template <class Function>
+cudaError_t cudaFuncSetCacheConfig(Function* /*kernel*/, cudaFuncCache) {
+  return cudaSuccess;
+}
+
 struct cudaLaunchConfig_t {
   dim3 gridDim;
   dim3 blockDim;
@@ -147,22 +159,13 @@ enum cudaMemcpyKind {
 };
 
 inline cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
-  using namespace opbridge::emulator;
-  if (bytes == 0) return cudaSuccess;
-  if ((kind & cudaMemcpyHostToDevice) != 0 || is_global(to, 1, false)) {
-    require_global("cudaMemcpy", to, bytes, true);
-  }
-  if ((kind & cudaMemcpyDeviceToHost) != 0 || is_global(from, 1, false)) {
-    require_global("cudaMemcpy", from, bytes, false);
-  }
-  __builtin_memmove(to, from, bytes);
+  opbridge::emulator::copy(to, (kind & cudaMemcpyHostToDevice) != 0, from,
+                           (kind & cudaMemcpyDeviceToHost) != 0, bytes);
   return cudaSuccess;
 }
 
 inline cudaError_t cudaMemset(void* to, int byte, size_t bytes) {
-  if (bytes == 0) return cudaSuccess;
-  opbridge::emulator::require_global("cudaMemset", to, bytes, true);
-  __builtin_memset(to, byte, bytes);
+  opbridge::emulator::fill(to, byte, bytes);
   return cudaSuccess;
 }
 
@@ -188,7 +191,7 @@ template <class T>
 cudaError_t cudaMemcpyToSymbol(const T& symbol, const void* from, size_t bytes, size_t offset = 0,
                                cudaMemcpyKind = cudaMemcpyHostToDevice) {
   return cudaMemcpy(opbridge::emulator::within_symbol(symbol, offset, bytes), from, bytes,
-                    cudaMemcpyDefault);
+                    cudaMemcpyHostToDevice);
 }
 template <class T>
 cudaError_t cudaMemcpyFromSymbol(void* to, const T& symbol, size_t bytes, size_t offset = 0,
@@ -201,4 +204,10 @@ cudaError_t cudaMemcpyToSymbolAsync(const T& symbol, const void* from, size_t by
                                     size_t offset = 0, cudaMemcpyKind = cudaMemcpyHostToDevice,
                                     cudaStream_t = nullptr) {
   return cudaMemcpyToSymbol(symbol, from, bytes, offset);
+}
+template <class T>
+cudaError_t cudaMemcpyFromSymbolAsync(void* to, const T& symbol, size_t bytes, size_t offset = 0,
+                                      cudaMemcpyKind = cudaMemcpyDeviceToHost,
+                                      cudaStream_t = nullptr) {
+  return cudaMemcpyFromSymbol(to, symbol, bytes, offset);
 }

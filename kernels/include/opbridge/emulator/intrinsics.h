@@ -3,9 +3,9 @@
 
 #include <math.h>
 #include <opbridge/emulator/runtime.h>
+#include <opbridge/emulator/saturated.h>
 #include <stdlib.h>
 
-#include <limits>
 #include <type_traits>
 
 // The C library may have declared these names already, so they are defined as it would.
@@ -39,6 +39,7 @@ extern "C" inline void __sincosf(float x, float* sine, float* cosine) noexcept {
   *sine = sinf(x);
   *cosine = cosf(x);
 }
+inline float exp10(float x) { return exp10f(x); }
 inline float rsqrt(float x) { return rsqrtf(x); }
 inline float rcbrt(float x) { return rcbrtf(x); }
 inline float normcdf(float x) { return normcdff(x); }
@@ -74,17 +75,6 @@ T extreme(A a, B b) {
   } else {
     return (T(a) < T(b)) == IsMax ? T(b) : T(a);
   }
-}
-
-/// `whole` is a whole number, or NaN. From a double, or to 64 bits, NaN sets only the top bit.
-template <class To, class From>
-To saturated(From whole) {
-  using Limits = std::numeric_limits<To>;
-  if (whole != whole) {
-    return sizeof(To) == 8 || sizeof(From) == 8 ? To(1ULL << (8 * sizeof(To) - 1)) : 0;
-  }
-  if (whole <= From(Limits::min())) return Limits::min();
-  return whole >= From(Limits::max()) ? Limits::max() : To(whole);
 }
 
 }  // namespace opbridge::emulator
@@ -144,6 +134,24 @@ inline long long __mul64hi(long long a, long long b) { return __int128{a} * b >>
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return static_cast<unsigned __int128>(a) * b >> 64;
 }
+
+inline int __mul24(int a, int b) { return (a << 8 >> 8) * (b << 8 >> 8); }
+inline unsigned __umul24(unsigned a, unsigned b) { return (a & 0xffffff) * (b & 0xffffff); }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) {
+  return (uint64_t{high} << 32 | low) << (by & 31) >> 32;
+}
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) {
+  return (uint64_t{high} << 32 | low) >> (by & 31);
+}
+
+#define OPBRIDGE_DOT(T, Byte)                                                \
+  inline T __dp4a(T a, T b, T sum) {                                         \
+    for (int at = 0; at < 32; at += 8) sum += Byte(a >> at) * Byte(b >> at); \
+    return sum;                                                              \
+  }
+OPBRIDGE_DOT(int, int8_t)
+OPBRIDGE_DOT(unsigned, uint8_t)
+#undef OPBRIDGE_DOT
 
 inline unsigned __brev(unsigned x) {
   unsigned reversed = 0;

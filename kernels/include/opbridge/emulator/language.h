@@ -3,8 +3,10 @@
 
 #include <opbridge/emulator/runtime.h>
 
-// The builder rewrites these three after preprocessing.
+// The builder rewrites these after preprocessing.
 #define __global__ __global__
+#define __device__ __device__
+#define __constant__ __constant__
 #define __shared__ __shared__
 #define __launch_bounds__ __launch_bounds__
 
@@ -15,8 +17,9 @@ static constexpr const dim3& blockDim = opbridge_emulator_position.block_size;
 static constexpr const dim3& gridDim = opbridge_emulator_position.grid_size;
 inline constexpr int warpSize = opbridge::emulator::kWarpSize;
 
-/// The linker puts these at the module's two ends.
+/// The linker puts these at the module's start, after its code, and at its end.
 extern "C" [[gnu::visibility("hidden")]] const char __ehdr_start[];
+extern "C" [[gnu::visibility("hidden")]] const char __etext[];
 extern "C" [[gnu::visibility("hidden")]] const char _end[];
 
 namespace opbridge::emulator {
@@ -47,16 +50,25 @@ template <class Describe, class Thread>
     Thread own = *static_cast<const Thread*>(captured);
     own();
   };
-  run_grid({&kernel_of<Describe>, most_threads, body, &thread, sizeof(thread), __ehdr_start, _end});
+  run_grid({&kernel_of<Describe>, most_threads, body, &thread, sizeof(thread), __ehdr_start,
+            __etext, _end});
 }
 
-/// `Tag` is a type of this declaration's own.
+struct Storage {
+  void* data;
+  ~Storage() { free_global(data); }
+};
+
+/// In each of these, `Tag` is a type of the declaration's own.
+template <class T, class Tag>
+T& global_variable(const char* name, T& first, bool is_constant, Tag) {
+  static const Storage storage{allocate_variable(name, &first, sizeof(T), alignof(T), is_constant)};
+  return *static_cast<T*>(storage.data);
+}
+
 template <class T, class Tag>
 T& static_shared(const char* name, size_t alignment, Tag) {
-  static const struct Storage {
-    void* data;
-    ~Storage() { free_shared(data); }
-  } storage{allocate_shared(name, sizeof(T), alignment)};
+  static const Storage storage{allocate_shared(name, sizeof(T), alignment)};
   return *static_cast<T*>(storage.data);
 }
 

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 #include <math.h>
+#include <opbridge/emulator/saturated.h>
 #include <opbridge/half.h>
 
 #include <type_traits>
@@ -56,7 +57,14 @@ template <class T>
     unsigned short __x;                                                                          \
     T() = default;                                                                               \
     template <class Number, class = std::enable_if_t<std::is_arithmetic_v<Number>>>              \
-    T(Number value) : __x(Format(opbridge::emulator::round_to_odd(value)).bits) {}               \
+    T(Number value)                                                                              \
+        : __x(value != value ? 0x7fff : Format(opbridge::emulator::round_to_odd(value)).bits) {} \
+    template <class Whole, class = std::enable_if_t<std::is_integral_v<Whole>>>                  \
+    operator Whole() const {                                                                     \
+      const float x = *this;                                                                     \
+      return std::is_same_v<Whole, bool> ? x != 0                                                \
+                                         : opbridge::emulator::saturated<Whole>(truncf(x));      \
+    }                                                                                            \
     operator float() const { return __builtin_bit_cast(Format, __x); }                           \
   };                                                                                             \
   struct alignas(4) T##2 {                                                                       \
@@ -67,6 +75,8 @@ template <class T>
   inline T __float2##word##_rn(float x) { return x; }                                            \
   inline T __double2##word(double x) { return x; }                                               \
   inline T __int2##word##_rn(int x) { return x; }                                                \
+  inline int __##word##2int_rz(T x) { return x; }                                                \
+  inline int __##word##2int_rn(T x) { return opbridge::emulator::saturated<int>(rintf(x)); }     \
   inline float __##word##2float(T x) { return x; }                                               \
   inline T __ushort_as_##word(unsigned short x) { return __builtin_bit_cast(T, x); }             \
   inline T __short_as_##word(short x) { return __builtin_bit_cast(T, x); }                       \
@@ -117,6 +127,8 @@ template <class T>
   OPBRIDGE_NARROW_UNARY(T, hrint, h2rint, rint(x))                                               \
   inline T operator-(T a) { return __hneg(a); }                                                  \
   inline T##2 operator-(T##2 a) { return __hneg2(a); }                                           \
+  inline bool operator==(T##2 a, T##2 b) { return a.x == b.x && a.y == b.y; }                    \
+  inline bool operator!=(T##2 a, T##2 b) { return a.x != b.x && a.y != b.y; }                    \
   inline T __hdiv(T a, T b) { return a / b; }                                                    \
   inline T##2 __h2div(T##2 a, T##2 b) { return a / b; }                                          \
   inline T __hfma(T a, T b, T c) { return double{a} * double{b} + double{c}; }                   \

@@ -28,12 +28,8 @@ inline constexpr int kMultiprocessors = 4;
 
 struct Place {
   const char* file;
-  int line;
-
-  /// As a default argument, it is the caller's.
-  static constexpr Place here(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
-    return {file, line};
-  }
+  unsigned line;
+  unsigned column = 0;
 };
 
 /// One `__global__` function, or one instance of a template.
@@ -61,8 +57,9 @@ struct Launch {
   void (*body)(const void* parameters);
   const void* parameters;
   size_t parameter_bytes;
-  /// Its constants and `__device__` variables lie in between.
+  /// The module holds literals and constants. The host's variables come after its code.
   const char* module_begin;
+  const char* code_end;
   const char* module_end;
 };
 
@@ -77,14 +74,16 @@ void run_grid(const Launch& launch);
 void allow_shared_bytes(const void* function, int bytes);
 
 void* allocate_global(size_t bytes);
-void free_global(void* data);
+void* allocate_variable(const char* name, const volatile void* first, size_t bytes,
+                        size_t alignment, bool is_constant);
 void* allocate_shared(const char* name, size_t bytes, size_t alignment);
-void free_shared(void* data) noexcept;
+/// For any of the three.
+void free_global(void* data) noexcept;
 void* dynamic_shared();
 
-/// Whether the host may hand these bytes to CUDA as the device's.
-bool is_global(const void* data, size_t bytes, bool is_written);
-void require_global(const char* function, const void* data, size_t bytes, bool is_written);
+/// A side that is not said to be the device's may be either's.
+void copy(void* to, bool to_device, const void* from, bool from_device, size_t bytes);
+void fill(void* to, int byte, size_t bytes);
 
 /// `reason` says what the thread, or the host code, does.
 [[noreturn]] void fault(const char* reason);

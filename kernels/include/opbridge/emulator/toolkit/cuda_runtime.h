@@ -12,7 +12,11 @@
 #define memset opbridge_emulator_memset
 #define __assert_fail opbridge_emulator_assert_fail
 
+#define __CUDACC_VER_MAJOR__ 13
+#define __CUDACC_VER_MINOR__ 0
+
 #include <assert.h>
+#include <limits.h>
 #include <opbridge/emulator/atomics.h>
 #include <opbridge/emulator/collectives.h>
 #include <opbridge/emulator/intrinsics.h>
@@ -22,15 +26,16 @@
 
 #else
 #define __global__
+#define __device__
+#define __constant__
 #define __launch_bounds__(...)
 #endif
 
 #define __host__
-#define __device__
-#define __constant__
 #define __grid_constant__
 #define __forceinline__ inline
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define CUDART_VERSION 13000
+#define CUDA_VERSION 13000
 
 #include <opbridge/emulator/host.h>
