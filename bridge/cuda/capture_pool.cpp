@@ -37,9 +37,7 @@ class TorchPool final : public CapturePool {
   TorchPool(c10::DeviceIndex device, cudaStream_t stream) : device_(device), stream_(stream) {}
 
   ~TorchPool() override {
-    if (&at::cuda::clearCublasWorkspacesForStream != nullptr) {
-      at::cuda::clearCublasWorkspacesForStream(stream_);
-    }
+    if (!stays_tied_to_its_stream()) at::cuda::clearCublasWorkspacesForStream(stream_);
     for (; references_ != 0; --references_) allocator::releasePool(device_, id_);
   }
 
@@ -58,6 +56,10 @@ class TorchPool final : public CapturePool {
   }
 
   void release_cached_memory() override { allocator::emptyCache(); }
+
+  [[nodiscard]] bool stays_tied_to_its_stream() const override {
+    return &at::cuda::clearCublasWorkspacesForStream == nullptr;
+  }
 
  private:
   c10::DeviceIndex device_;

@@ -19,6 +19,15 @@ CaptureLane& CaptureLane::of(const CudaStream& stream) {
   return lanes[{stream.device(), stream.handle()}];
 }
 
+void CaptureLane::vacate(Slot* slot) {
+  // Before the allocator unmaps memory, it waits only for the stream that allocated it.
+  const OutsideCapture outside;
+  cuda_driver().wait_for_event.attempt(slot->capture_stream, slot->last_use, 0);
+  if (slot->memory->stays_tied_to_its_stream()) slot->capture_stream = nullptr;
+  slot->memory.reset();
+  slot->is_taken = false;
+}
+
 CaptureLane::Slot& CaptureLane::idle_slot() {
   const auto idle = std::ranges::find_if(slots_, [](const Slot& slot) { return !slot.is_taken; });
   Slot& slot = idle == slots_.end() ? slots_.emplace_back() : *idle;
@@ -43,15 +52,7 @@ std::shared_ptr<CaptureLane::Pool> CaptureLane::pool_for(std::size_t bytes, int 
   slot.memory.reset(open(device, slot.capture_stream));
   slot.bytes = std::max(bytes, kSmallestPool);
   slot.is_taken = true;
-  slot.shared =
-      best = {&slot, [](Slot* done) {
-                // Before the allocator unmaps memory, it waits only for the stream that allocated
-                // it.
-                const OutsideCapture outside;
-                cuda_driver().wait_for_event.attempt(done->capture_stream, done->last_use, 0);
-                done->memory.reset();
-                done->is_taken = false;
-              }};
+  slot.shared = best = {&slot, vacate};
   return best;
 }
 

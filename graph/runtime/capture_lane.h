@@ -39,12 +39,14 @@ class CaptureLane {
   std::mutex mutex;
 
  private:
-  /// The framework may still know a stream, so it is not destroyed, but serves the next pool.
+  /// The framework may still know a stream, so it is never destroyed. It serves the next pool,
+  /// unless the last one stays tied to it.
   struct Slot : Pool {
     std::weak_ptr<Pool> shared;
     std::atomic<bool> is_taken = false;
   };
 
+  static void vacate(Slot* slot);
   Slot& idle_slot();
 
   std::list<Slot> slots_;

@@ -17,6 +17,11 @@ class CapturePool {
   /// Gives the device back what the framework has cached outside its pools. The allocator cannot do
   /// that by itself during a capture.
   virtual void release_cached_memory() = 0;
+
+  /// Whether the framework goes on giving this memory to work on the pool's stream after the pool
+  /// has gone. Another pool's captures on that stream would then hold addresses that they don't
+  /// own.
+  [[nodiscard]] virtual bool stays_tied_to_its_stream() const = 0;
 };
 
 /// The caller owns the result.

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "graph/runtime/capture_attempt.h"
 #include "graph/runtime/capture_lane.h"
 #include "kernels/base/error.h"
 #include "kernels/base/text.h"
@@ -23,62 +24,6 @@ constexpr std::size_t kTellingAlignment = 256;
   refuse(plan.name, ": ", step == nullptr ? "it" : "node " + in_quotes(step->name),
          " cannot be captured in a CUDA graph. Leave out cuda_graph. The cause: ",
          reason.substr(0, reason.find('\n')));
-}
-
-/// Knows which step is at fault, even one that spoils the capture without an error of its own.
-class CaptureWatch final : public StepObserver {
- public:
-  explicit CaptureWatch(const CudaStream& stream) : stream_(stream) {}
-
-  void before(const Plan::Step& next) override { step = &next; }
-  void after(const Plan::Step& /*step*/, std::span<const DLTensor> /*results*/) override {
-    if (stream_.capture_status() != CudaDriver::kCapturing) {
-      refuse("it waits for the device, or another thread keeps doing so");
-    }
-    step = nullptr;
-  }
-
-  const Plan::Step* step = nullptr;
-
- private:
-  const CudaStream& stream_;
-};
-
-void destroy_instance(void* instance) {
-  const OutsideCapture outside;
-  cuda_driver().destroy_instance.attempt(instance);
-}
-
-void destroy_graph(void* graph) { cuda_driver().destroy_graph.attempt(graph); }
-
-using Owned = std::unique_ptr<void, void (*)(void*)>;
-
-/// What `work` queues on the stream, as a graph that can be launched.
-Owned record(const CudaStream& stream, const std::function<void()>& work) {
-  const CudaDriver& driver = cuda_driver();
-  void* graph = nullptr;
-  driver.begin_capture(stream.handle(), CudaDriver::kThreadLocalCapture);
-  try {
-    work();
-  } catch (...) {
-    if (driver.end_capture.attempt(stream.handle(), &graph) == 0) destroy_graph(graph);
-    throw;
-  }
-  driver.end_capture(stream.handle(), &graph);
-  const Owned recorded(graph, destroy_graph);
-  void* instance = nullptr;
-  driver.instantiate(&instance, graph, 0);
-  return {instance, destroy_instance};
-}
-
-Owned record_run(const Executor& executor, const CudaStream& stream,
-                 std::span<const void* const> arguments, std::span<Buffer> outputs) {
-  CaptureWatch watch(stream);
-  try {
-    return record(stream, [&] { executor.run(arguments, outputs, &watch); });
-  } catch (const std::exception& error) {
-    refuse_capture(executor.plan(), watch.step, error.what());
-  }
 }
 
 }  // namespace
@@ -173,11 +118,16 @@ class CudaGraphs::Capture {
   }
 
   void capture_with_retries(std::span<const void* const> arguments) {
-    for (int attempt = 1;; ++attempt) {
+    for (int count = 1;; ++count) {
+      CaptureAttempt attempt({stream_.device(), pool_->capture_stream});
       try {
-        return pool_->memory->serve([&] { capture(arguments); });
-      } catch (const std::exception&) {
-        if (attempt == kCaptureAttempts) throw;
+        return pool_->memory->serve([&] { capture(arguments, attempt); });
+      } catch (const std::exception& error) {
+        const bool may_pass = attempt.is_worth_repeating(error);
+        if (!may_pass && attempt.failed_step() == nullptr) throw;
+        if (!may_pass || count == kCaptureAttempts) {
+          refuse_capture(plan(), attempt.failed_step(), error.what());
+        }
       }
       const OutsideCapture outside;
       pool_->memory->release_cached_memory();
@@ -197,7 +147,7 @@ class CudaGraphs::Capture {
 
   /// The copies and the outputs go back to the pool at once. Each replay fills the first and
   /// empties the second before another can start.
-  void capture(std::span<const void* const> original) {
+  void capture(std::span<const void* const> original, CaptureAttempt& attempt) {
     std::vector<Buffer> copies;
     for (std::size_t at = 0; at < inputs_.size(); ++at) {
       if (is_copied_[at])
@@ -207,8 +157,7 @@ class CudaGraphs::Capture {
     arguments.insert(arguments.end(), weights_.begin(), weights_.end());
     std::vector<Buffer> outputs(plan().outputs.size());
     outputs_.resize(outputs.size());
-    instance_ =
-        record_run(*executor_, {stream_.device(), pool_->capture_stream}, arguments, outputs);
+    instance_ = attempt.record(*executor_, arguments, outputs);
     std::ranges::transform(outputs, outputs_.begin(), &Buffer::data);
   }
 
@@ -225,7 +174,7 @@ class CudaGraphs::Capture {
   std::vector<bool> is_copied_;
   std::vector<const void*> outputs_;
   std::shared_ptr<CaptureLane::Pool> pool_;
-  Owned instance_{nullptr, nullptr};
+  GraphInstance instance_{nullptr, nullptr};
 };
 
 std::shared_ptr<CudaGraphs::Capture> CudaGraphs::find(

@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "graph/runtime/capture_lane.h"
 #include "tests/cuda/fixture.h"
 
 namespace opbridge::testing {
@@ -171,6 +172,37 @@ TEST_F(CudaGraphsTest, OutlastsAnotherThreadThatSpoilsOneCapture) {
   run(input, weight);
   EXPECT_EQ(calls(input, weight), "llllbllllefbllllei");
   EXPECT_EQ(calls(input, weight), kReplay);
+}
+
+TEST_F(CudaGraphsTest, TriesAgainAfterAWantOfMemoryButNotAfterAnotherErrorOfTheFramework) {
+  struct FailsOnce final : BackendStep {
+    void run(std::span<const DLTensor* const> /*operands*/,
+             std::span<const DLTensor* const> /*results*/,
+             std::span<Buffer> /*returned*/) const override {
+      if (const char* cause = FakePool::serving ? std::exchange(next, nullptr) : nullptr) {
+        throw std::logic_error(cause);
+      }
+    }
+    mutable const char* next = "KeyboardInterrupt";
+  };
+  const auto step = std::make_shared<FailsOnce>();
+  Plan plan = executor->plan();
+  plan.steps.push_back({"python", Plan::BackendCall{step, {}}, {}});
+  executor = std::make_shared<const Executor>(std::move(plan), host);
+  run(input, weight);
+  EXPECT_THAT(refusal([&] { return run(input, weight); }), HasSubstr("KeyboardInterrupt"));
+  step->next = "CUDA out of memory.";
+  EXPECT_EQ(calls(input, weight), "llllbllllefbllllei");
+}
+
+TEST_F(CudaGraphsTest, GivesAStreamToTheNextPoolOnlyIfTheLastHasLetGoOfIt) {
+  const auto stream_of_a_new_pool = [&] {
+    return CaptureLane::of({0, &side_stream}).pool_for(1, 0, FakePool::open)->capture_stream;
+  };
+  void* const first = stream_of_a_new_pool();
+  FakePool::is_tied = true;
+  EXPECT_EQ(stream_of_a_new_pool(), first);
+  EXPECT_NE(stream_of_a_new_pool(), first);
 }
 
 TEST_F(CudaGraphsTest, KeepsACopyInThePoolAndAlignedAsThePlainRunsInputWas) {

@@ -24,6 +24,7 @@ class FakePool final : public CapturePool {
  public:
   static inline thread_local FakePool* serving = nullptr;
   static inline std::atomic<int> count = 0;
+  static inline bool is_tied = false;
 
   static CapturePool* open(int /*device*/, void* stream) { return new FakePool(stream); }
 
@@ -38,6 +39,8 @@ class FakePool final : public CapturePool {
   }
 
   void release_cached_memory() override { recording_driver().log.emplace_back("free the cache"); }
+
+  [[nodiscard]] bool stays_tied_to_its_stream() const override { return is_tied; }
 
   ~FakePool() override { --count; }
 
@@ -82,6 +85,7 @@ class OnRecordingDriver : public ::testing::Test {
 
   ~OnRecordingDriver() override {
     FakeHost::chosen_stream = nullptr;
+    FakePool::is_tied = false;
     EXPECT_EQ(driver.live_graphs, 0);
     EXPECT_EQ(FakePool::count, 0);
     EXPECT_THAT(driver.log, ::testing::Not(::testing::Contains("unguarded destruction")));

@@ -1,5 +1,6 @@
 """What must stay out of a CUDA graph, and what a capture must put up with."""
 
+import contextlib
 import threading
 
 import pytest
@@ -32,15 +33,15 @@ def disturb_once(x: torch.Tensor) -> torch.Tensor:
     """Another thread waits for the device during the first capture, and is refused by CUDA."""
 
     def wait():
-        try:
+        with contextlib.suppress(RuntimeError):
             torch.cuda.synchronize()
-        finally:
-            calls.append(None)
 
-    if torch.cuda.is_current_stream_capturing() and not calls:
-        bystander = threading.Thread(target=wait)
-        bystander.start()
-        bystander.join()
+    if torch.cuda.is_current_stream_capturing():
+        calls.append(None)
+        if len(calls) == 1:
+            bystander = threading.Thread(target=wait)
+            bystander.start()
+            bystander.join()
     return x + 1
 
 
@@ -91,13 +92,12 @@ def test_adamw_takes_each_step_under_reduce_overhead(backend):
     torch.testing.assert_close(ours, eager)
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_capture_that_another_thread_spoils_is_made_again():
     calls.clear()
     x = torch.zeros(3, device="cuda")
     net = opbridge.compile(lambda x: disturb_once(x) * 2, x, cuda_graph=True)
     assert [net(x.fill_(value))[0].item() for value in range(4)] == [2, 4, 6, 8]
-    assert len(calls) == 1
+    assert len(calls) == 2
 
 
 def test_a_graph_whose_input_moves_leaves_nothing_in_inductors_pool():

@@ -32,7 +32,8 @@ def counted(x, count):
 
 
 def conv_and_norm():
-    return nn.Sequential(nn.Conv2d(4, 8, 1), nn.BatchNorm2d(8))
+    """A bias before the norm would have a gradient of 0, which is all rounding."""
+    return nn.Sequential(nn.Conv2d(4, 8, 1, bias=False), nn.BatchNorm2d(8))
 
 
 HEADS, IMAGES = [1, 2, 48, 64], [3, 4, 6, 6]
@@ -54,8 +55,8 @@ CASES = {
     "group norm": (lambda: nn.GroupNorm(2, 4), plainly, IMAGES, WIDE),
     "RMS norm": (lambda: nn.RMSNorm(64), plainly, HEADS, NARROW),
     "log sigmoid": (nn.LogSigmoid, plainly, IMAGES, WIDE),
-    "LSTM cell": (lambda: nn.LSTMCell(6, 5), lambda cell, x: cell(x)[1], [3, 6], WIDE),
-    "GRU cell": (lambda: nn.GRUCell(6, 5), plainly, [3, 6], WIDE),
+    "LSTM cell": (lambda: nn.LSTMCell(6, 6), lambda f, x: f(x, (x.sin(), x / 2))[0], [3, 6], WIDE),
+    "GRU cell": (lambda: nn.GRUCell(6, 6), lambda f, x: f(x, x.sin()), [3, 6], WIDE),
     "embedding bag": (
         lambda: nn.EmbeddingBag(9, 6), lambda f, x: f(counted(x, 9).view(3, 3)) * x, [3, 6], WIDE
     ),
@@ -73,17 +74,18 @@ def test_the_backend_gives_eagers_gradients(name, gpu):
 
     def results(run, layer):
         y = run(layer, x)
-        upstream = counted(y, y.numel()).sin().view(y.shape).to(y.dtype)
+        upstream = counted(y, y.numel()).cos().view(y.shape).to(y.dtype)
         return y, *torch.autograd.grad(y, [x, *layer.parameters()], upstream)
 
     torch.compiler.reset()
     expected = results(call, copy.deepcopy(layer))
     for got, wanted in zip(
-        results(torch.compile(call, backend="opbridge"), layer), expected, strict=True
+        results(torch.compile(call, backend="opbridge", fullgraph=True), layer),
+        expected,
+        strict=True,
     ):
-        # A bias before a norm has a gradient of 0, which is all rounding in 16 bits.
-        scale = max(each.abs().max().item() for each in expected)
-        tolerance = (2e-3 if dtype is WIDE else 5e-2) * scale
+        tolerance = (2e-3 if dtype is WIDE else 5e-2) * wanted.abs().max().item()
+        assert tolerance > 0
         torch.testing.assert_close(got, wanted, atol=tolerance, rtol=0)
 
 
