@@ -163,8 +163,10 @@ class SyntaxRewriter {
     const auto has = [&](std::string_view word) {
       return std::find(first, names[0] + 2, word) != names[0] + 2;
     };
-    if (has("__shared__") || has("template") || has("constexpr")) return;
-    if (has("const") && !has("[") && !has("*")) return;
+    if (has("__shared__") || has("constexpr")) return;
+    if (has("const") && (has("template") || (!has("[") && !has("*")))) return;
+    if (has("template"))
+      refuse_feature(keyword, "a variable template that is not const, ", names[0]->text, ",");
     if (has("extern"))
       refuse_feature(keyword, "a variable that files share, ", names[0]->text, ",");
     if (!has("static")) edits_.insert_before(first, "static ");
@@ -173,6 +175,7 @@ class SyntaxRewriter {
       edits_.insert_after(end, concat(" static auto& ", name->text, " = ", kEmulator,
                                       "global_variable(\"", name->text, "\", ", name->text,
                                       "_opbridge_first, ", has("__constant__"), ", [] {});"));
+      keep_declared_type(name);
     }
   }
 
@@ -197,8 +200,26 @@ class SyntaxRewriter {
       references +=
           concat(" static auto& ", name, " = ", kEmulator, maker, "<decltype(", type, "::", name,
                  ")>(\"", name, "\", __alignof__(", type, "::", name, "), [] {});");
+      keep_declared_type(declared);
     }
     edits_.insert_after(end, references);
+  }
+
+  /// The name now belongs to a reference, which `decltype` would show.
+  void keep_declared_type(At name) {
+    int depth = 0;
+    bool has_left_scope = false;
+    for (At at = name + 1; !at->text.empty(); ++at) {
+      depth += (*at == "{") - (*at == "}");
+      has_left_scope |= depth < 0;
+      if (at->is_system || *at != name->text || at[1] != ")") continue;
+      At open = at - 1;
+      while (*open == "::") open -= open[-1].is_word() ? 2 : 1;
+      const bool is_in_scope = !has_left_scope || open != at - 1;
+      if (!is_in_scope || open[-1] != "decltype" || open[-3] == "forward") continue;
+      edits_.insert_before(open - 1, " ::std::remove_reference_t<");
+      edits_.insert_after(at + 1, "> ");
+    }
   }
 
   /// A prefetch changes no result, and neither does an empty statement.
@@ -219,7 +240,10 @@ class SyntaxRewriter {
   void check_word(At at) {
     if (is_any(*at, {"asm", "__asm", "__asm__"})) drop_assembly(at);
     // The standard library uses this word within attributes, so it cannot be a macro.
-    if (*at == "__noinline__" && !is_any(at[-1], {"(", ",", "::"})) edits_.erase(at, at);
+    if (*at == "__noinline__" && !is_any(at[-1], {"(", ",", "::"})) {
+      edits_.insert_before(at, "__attribute__((");
+      edits_.insert_after(at, "))");
+    }
     const auto missing = std::ranges::find(kNotEmulated, at->text, &Missing::name);
     if (missing != kNotEmulated.end()) refuse_feature(at, at->text, " (", missing->what, ")");
   }

@@ -58,9 +58,9 @@ Command nvcc_flags() {
 Command emulated_cuda_flags() {
   return {"-O1", "-w", "-D__CUDACC__", "-D__NVCC__", "-U_FORTIFY_SOURCE", "-includecuda_runtime.h",
           "-fsanitize=thread,alignment,bounds,integer-divide-by-zero",
-          "-fsanitize=signed-integer-overflow,shift-exponent,float-cast-overflow",
+          "-fsanitize=signed-integer-overflow,shift-exponent,float-cast-overflow,return",
           "--param=tsan-distinguish-volatile=1", "-fstack-protector-strong",
-          "-ftrivial-auto-var-init=pattern",
+          "-ftrivial-auto-var-init=pattern", "-fno-lifetime-dse",
           // As device code is compiled.
           "-fno-strict-aliasing", "-fwrapv",
           // Or two builds of one kernel would share its static variables.
@@ -136,7 +136,11 @@ Command link_command(const BuildRequest& request, const std::vector<std::string>
   append(command, objects);
   if (request.emulates) {
     command.push_back(request.kit_include.parent_path() / "lib/libopbridge_emulator.so");
-    command.emplace_back("-Wl,--wrap=__stack_chk_fail,--wrap=memmove");
+    for (const char* name :
+         {"__stack_chk_fail", "memmove", "memcpy", "sincos", "sincosf", "modf", "modff", "frexp",
+          "frexpf", "remquo", "remquof", "malloc", "_Znwm", "_Znam"}) {
+      command.push_back(concat("-Wl,--wrap=", name));
+    }
   }
   append(command, request.link_flags);
   return command;

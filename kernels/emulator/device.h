@@ -5,12 +5,14 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "kernels/emulator/block.h"
 #include "kernels/emulator/fault.h"
 #include "kernels/emulator/fibers.h"
 #include "kernels/emulator/memory.h"
+#include "kernels/emulator/stray_calls.h"
 
 namespace opbridge::emulator {
 
@@ -45,17 +47,18 @@ struct Device {
   /// By host function.
   std::map<const void*, std::uint64_t> calls;
   std::optional<std::string> fault;
+  StrayCalls stray_calls;
 };
 
 [[nodiscard]] inline bool is_in_device_code() { return fibers.holds(__builtin_frame_address(0)); }
 
-/// Runs something that only a host function may ask for.
+/// Runs something that only a host function may ask for. The module must be the caller's caller.
 template <class Work>
-auto on_host(const char* deed, const Work& work) {
+[[gnu::always_inline]] inline auto on_host(const char* deed, const Work& work) {
   if (is_in_device_code()) fault(concat(deed, " in device code, which is not emulated").c_str());
   if (!Device::is_ours) {
-    stop("the module ", deed, " outside a function that OPBRIDGE_EXPORT_CUDA exports, or on ",
-         "another thread, which is not emulated");
+    Device::get().stray_calls.note(__builtin_return_address(0), deed);
+    return std::invoke_result_t<Work, Device&>();
   }
   try {
     return work(Device::get());

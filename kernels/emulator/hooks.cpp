@@ -1,7 +1,9 @@
 // A .cu file is compiled with -fsanitize, but linked with this in place of the sanitizers' own
 // libraries. So the compiler reports each access here, and each bad alignment, index and divisor.
-// Host code in that file reports too. Nothing here may throw.
+// Host code in that file reports too. The compiler expects no exception from here.
+#include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 
 #include "kernels/emulator/device.h"
@@ -49,6 +51,26 @@ template <class... Parts>
 void refuse_in_device_code(const Location& location, const Parts&... parts) {
   if (!is_in_device_code()) return;
   Block::current().guarded([&] { stop(parts..., ", at ", location.file, ":", location.line); });
+}
+
+template <class T>
+void store(T* to, T value) {
+  report(Access::kWrite, to, sizeof(T));
+  *to = value;
+}
+
+/// Calls a function that gives its second result through a pointer.
+template <class Second, class... Arguments>
+auto with_second(Second* to, auto function, Arguments... arguments) {
+  Second second{};
+  const auto first = function(arguments..., &second);
+  store(to, second);
+  return first;
+}
+
+std::size_t allowed_on_the_heap(std::size_t bytes) {
+  if (is_in_device_code()) fault("calls malloc or new in device code, which is not emulated");
+  return bytes;
 }
 
 }  // namespace
@@ -102,7 +124,13 @@ void __ubsan_handle_float_cast_overflow(const Location* location, std::uintptr_t
                         "__float2int_rz would saturate");
 }
 
-// The linker sends these two here.
+void __ubsan_handle_missing_return(const Location* location) {
+  fault(concat("reaches the end of the function at ", location->file, ":", location->line,
+               ", which must return a value")
+            .c_str());
+}
+
+// The linker sends these here, since the compiler reports no access that a library makes.
 [[noreturn]] void __stack_chk_fail();
 
 void __wrap___stack_chk_fail() {
@@ -113,6 +141,27 @@ void __wrap___stack_chk_fail() {
 void* __wrap_memmove(void* to, const void* from, std::size_t bytes) {
   return opbridge_emulator_memcpy(to, from, bytes);
 }
+
+/// The compiler calls this for a copy that it has reported already, and for one to fresh memory.
+void* __wrap_memcpy(void* to, const void* from, std::size_t bytes) {
+  if (!is_in_device_code()) report(Access::kRead, from, bytes);
+  return std::memmove(to, from, bytes);
+}
+
+#define OPBRIDGE_MATH(T, suffix)                                                                 \
+  void __wrap_sincos##suffix(T x, T* sine, T* cosine) {                                          \
+    store(sine, std::sin(x));                                                                    \
+    store(cosine, std::cos(x));                                                                  \
+  }                                                                                              \
+  T __wrap_modf##suffix(T x, T* whole) { return with_second(whole, modf##suffix, x); }           \
+  T __wrap_frexp##suffix(T x, int* exponent) { return with_second(exponent, frexp##suffix, x); } \
+  T __wrap_remquo##suffix(T x, T y, int* low) { return with_second(low, remquo##suffix, x, y); }
+OPBRIDGE_MATH(float, f)
+OPBRIDGE_MATH(double, )
+
+void* __wrap_malloc(std::size_t bytes) { return std::malloc(allowed_on_the_heap(bytes)); }
+void* __wrap__Znwm(std::size_t bytes) { return operator new(allowed_on_the_heap(bytes)); }
+void* __wrap__Znam(std::size_t bytes) { return operator new[](allowed_on_the_heap(bytes)); }
 
 void __tsan_init() {}
 void __tsan_func_exit() {}

@@ -1,8 +1,12 @@
 // The call of an exported host function, which decides what memory is the device's.
 #define OPBRIDGE_EXTRA_CPU_LEVEL  // This is no module, so it wants the records and no manifest.
+#include <cxxabi.h>
 #include <opbridge/detail/manifest.h>
 
+#include <csetjmp>
 #include <cstring>
+#include <exception>
+#include <memory>
 #include <span>
 #include <utility>
 
@@ -62,14 +66,31 @@ class HostFunctionCall : public OpbridgeContext {
     for (int at = 0; at < std::min(count, variant.argument_count); ++at) {
       lend(variant.arguments[at], values[at], codes[at], concat("argument ", at + 1));
     }
-    const int status =
-        variant.kernel(values, codes, count, nullptr, nullptr, static_cast<OpbridgeContext*>(this));
+    const auto* code = reinterpret_cast<const void*>(variant.kernel);
+    device_.stray_calls.check(code);
+    const int status = call(variant.kernel, values, codes, count);
+    device_.stray_calls.check(code);
     if (!device_.fault) return status;
     host_->set_error(host_, device_.fault->c_str());
     return -1;
   }
 
  private:
+  /// A fault that cannot unwind, as from a `noexcept` function, jumps back here instead.
+  int call(OpbridgeKernel kernel, OpbridgeValue* values, int* codes, int count) {
+    static std::jmp_buf escape;
+    static std::terminate_handler usual = nullptr;
+    usual = std::set_terminate([] {
+      if (!Device::is_ours || !Device::get().fault) usual();
+      abi::__cxa_end_catch();
+      std::longjmp(escape, 1);
+    });
+    const std::unique_ptr<void, void (*)(void*)> restore(this,
+                                                         [](void*) { std::set_terminate(usual); });
+    if (setjmp(escape) != 0) return -1;
+    return kernel(values, codes, count, nullptr, nullptr, static_cast<OpbridgeContext*>(this));
+  }
+
   static HostFunctionCall& of(OpbridgeContext* self) {
     return *static_cast<HostFunctionCall*>(self);
   }

@@ -45,11 +45,10 @@ void check_addresses(const Launch& launch, Memory& memory) {
     const char* word = nullptr;
     std::memcpy(&word, static_cast<const char*>(launch.parameters) + at, sizeof(word));
     const Region* region = memory.find_global(word, 1, false);
-    const bool is_the_devices = region != nullptr && (region->kind == Region::Kind::kVariable ||
-                                                      region->kind == Region::Kind::kConstant);
+    const bool is_the_devices = region != nullptr && region->is_symbol();
     if (!is_the_devices && (word < launch.code_end || word >= launch.module_end)) continue;
     stop("an argument is the host's address of ",
-         is_the_devices ? region->name : "a global variable",
+         is_the_devices ? region->name : "a global variable or a literal",
          ". Name a __device__ variable in the kernel, or copy the values to a workspace");
   }
 }

@@ -34,6 +34,9 @@ struct Region {
   [[nodiscard]] bool allows(const void* address, std::size_t count, bool is_written) const {
     return holds(address, count) && !(is_written && kind == Kind::kInput);
   }
+  [[nodiscard]] bool is_symbol() const {
+    return kind == Kind::kVariable || kind == Kind::kConstant;
+  }
 
   Kind kind;
   std::string name;

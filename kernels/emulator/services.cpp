@@ -15,9 +15,15 @@ void before_atomic(Access access, const void* address, std::size_t bytes) {
   });
 }
 
-void check_side(Memory& memory, const char* deed, const void* data, std::size_t bytes,
-                bool is_the_devices, bool is_written) {
-  if (!is_the_devices && memory.find_global(data, 1, false) == nullptr) return;
+void check_side(Memory& memory, const char* deed, const void* data, std::size_t bytes, Side side,
+                bool is_written) {
+  const Region* region = memory.find_global(data, 1, false);
+  if (region == nullptr && side == Side::kEither) return;
+  if (region == nullptr && side == Side::kSymbol && !is_written) return;  // A constant.
+  if (region != nullptr && region->is_symbol() && side != Side::kSymbol) {
+    stop(deed, "the host's address of ", region->name,
+         ". Use cudaMemcpyToSymbol or cudaMemcpyFromSymbol");
+  }
   if (memory.find_global(data, bytes, is_written) != nullptr) return;
   stop(deed, memory.explain_stray(data, bytes));
 }
@@ -69,11 +75,11 @@ void* allocate_variable(const char* name, const volatile void* first, std::size_
 
 void* dynamic_shared() { return Device::get().memory.dynamic_shared(); }
 
-void copy(void* to, bool to_device, const void* from, bool from_device, std::size_t bytes) {
+void copy(void* to, Side to_side, const void* from, Side from_side, std::size_t bytes) {
   if (bytes == 0) return;
   on_host("calls cudaMemcpy", [&](Device& device) {
-    check_side(device.memory, "cudaMemcpy writes ", to, bytes, to_device, true);
-    check_side(device.memory, "cudaMemcpy reads ", from, bytes, from_device, false);
+    check_side(device.memory, "cudaMemcpy writes ", to, bytes, to_side, true);
+    check_side(device.memory, "cudaMemcpy reads ", from, bytes, from_side, false);
     std::memmove(to, from, bytes);
   });
 }
@@ -81,7 +87,7 @@ void copy(void* to, bool to_device, const void* from, bool from_device, std::siz
 void fill(void* to, int byte, std::size_t bytes) {
   if (bytes == 0) return;
   on_host("calls cudaMemset", [&](Device& device) {
-    check_side(device.memory, "cudaMemset writes ", to, bytes, true, true);
+    check_side(device.memory, "cudaMemset writes ", to, bytes, Side::kDevice, true);
     std::memset(to, byte, bytes);
   });
 }

@@ -97,13 +97,36 @@ def test_calls_from_many_threads_take_turns():
         (kernel("__shared__ int count = 0"), "cannot have an initial value"),
         (kernel("", "float* const&"), "g.py:14: a kernel takes a reference"),
         ("extern __device__ int count;", "a variable that files share, count, is not emulated"),
+        ("template <class T> __device__ T count;", "template that is not const, count, is not emu"),
         (kernel("{"), "has no partner"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_what_is_not_emulated_is_refused_by_name(text, message):
     with pytest.raises(RuntimeError, match=message):
         load(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "deed"),
+    [
+        (kernel("") + "float* p; auto status = cudaMalloc(&p, 4);", "calls cudaMalloc"),
+        (
+            "#include <thread>"
+            + kernel("")
+            .replace("{ kernel", "{ std::thread([&] { kernel")
+            .replace("(y); }", "(y); }).join(); }"),
+            "launches a kernel",
+        ),
+    ],
+    ids=["constructor", "thread"],
+)
+def test_cuda_outside_an_exported_function_fails_that_module_alone(text, deed):
+    lib = load(text)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=f"{deed} outside a function that OPBRIDGE_EXPORT"):
+            lib.fill(X)
+    assert load(kernel("y[threadIdx.x] = 1")).fill(X).tolist() == [1] * 4
 
 
 def test_nvccs_flags():

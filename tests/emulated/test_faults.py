@@ -28,6 +28,15 @@ REFUSALS = {
     "PastALocalArray": "indexes an array out of its bounds",
     "CopyPastTheEnd": "reads 320 bytes at byte 0 of argument 1",
     "StandardCopyPastTheEnd": "reads 320 bytes at byte 0 of argument 1",
+    "CosinePastTheEnd": "writes 4 bytes at byte 768 of workspace 1",
+    "WholePartToAnInput": "writes argument 1 .*, which is an input",
+    "NoReturn": r"thread .* end of the function at .*s.cu:\d+, which must return a value",
+    "NoReturnOnTheHost": "host code reaches the end of the function",
+    "New": "calls malloc or new in device code, which is not emulated",
+    "HostMakesAVector": "host code reads argument 1",
+    "HostFillsAVariable": "cudaMemset writes the host's address of __device__ 'flag'",
+    "HostCopiesFromAVariable": "cudaMemcpy reads the host's address of __constant__ 'constant'",
+    "WithinNoexcept": r"a block of \(2000, 1, 1\) is past the limit",
     "PastALocalArrayByPointer": "has written past the end of a local array",
     "PastAVariable": "writes 4 bytes at byte 8 of __device__ 'variable'",
     "WriteToAConstant": "writes __constant__ 'constant', which only the host can change",
@@ -66,7 +75,8 @@ REFUSALS = {
     "CallWithoutALaunch": "in nothing .* called like a function",
     "CaughtByTheHost": r"a block of \(2000, 1, 1\) is past the limit",
 }
-POISONED = [fault for fault in FAULTS[1:] if fault not in [*REFUSALS, "WriteForEver"]]
+TESTED_APART = ["WriteForEver", "UnwrittenMember"]
+POISONED = [fault for fault in FAULTS[1:] if fault not in [*REFUSALS, *TESTED_APART]]
 
 LIMITS = [
     ({"blocks": [0, 1, 1]}, r"a grid of \(0, 1, 1\) is empty"),
@@ -113,6 +123,10 @@ def test_what_nobody_has_written_is_nan_and_huge_of_each_sign_in_turn(fault, lib
     results = torch.stack([torch.stack(lib.reverse(X, FAULTS.index(fault))) for _ in range(3)])
     for is_poison in (results.isnan(), results > 1e30, results < -1e30):
         assert is_poison.all(2).any(1).sum() == 1
+
+
+def test_a_member_that_its_constructor_leaves_unwritten_is_huge(lib):
+    assert lib.reverse(X, FAULTS.index("UnwrittenMember"))[0][5] < -1e30
 
 
 def test_ctrl_c_ends_a_kernel_that_never_would():

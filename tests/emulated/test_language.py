@@ -38,7 +38,7 @@ def test_ways_to_launch(lib, device):
 
 
 def test_global_variables_and_small_copies(lib, device):
-    assert lib.variables(torch.tensor([20.0], device=device)).tolist() == [32, 21]
+    assert lib.variables(torch.tensor([20.0], device=device)).tolist() == [63, 21]
 
 
 def test_grids_and_blocks_of_three_dimensions(lib, device):

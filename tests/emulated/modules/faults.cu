@@ -31,6 +31,9 @@ enum Fault {
   kWriteToAConstant,
   kCopyPastTheEnd,
   kStandardCopyPastTheEnd,
+  kCosinePastTheEnd,
+  kWholePartToAnInput,
+  kUnwrittenMember,
   kUnwrittenShared,
   kUnwrittenDynamicShared,
   kUnwrittenWorkspace,
@@ -57,6 +60,8 @@ enum Fault {
   kWriteForEver,
   kAssertion,
   kTrap,
+  kNoReturn,
+  kNew,
   kDivisionByZero,
   kLowestByMinusOne,
   kShiftTooFar,
@@ -69,6 +74,11 @@ enum Fault {
   kAddressOfAVariable,
   kAddressOfAHostVariable,
   kHostCopiesTooMuch,
+  kHostMakesAVector,
+  kHostFillsAVariable,
+  kHostCopiesFromAVariable,
+  kNoReturnOnTheHost,
+  kWithinNoexcept,
   kCallWithoutALaunch,
   kCaughtByTheHost,
 };
@@ -87,6 +97,15 @@ __noinline__ __device__ float overrun_a_local_array(int past) {
   clear(few, 4 + past);
   return few[past % 4];
 }
+
+__host__ __device__ float without_a_return(int value) {
+  if (value == 0) return 0;
+}
+
+struct Sum {
+  __device__ Sum() {}
+  float total;
+};
 
 #define EITHER_BARRIER(first) (first) ? __syncthreads() : __syncthreads()
 
@@ -185,6 +204,23 @@ __global__ void use_memory(Fault fault, const float* x, const float* host, float
     case kAssertion:
       assert(own != 5);
       break;
+    case kCosinePastTheEnd:
+      sincosf(*x, spare, spare + kCount);
+      break;
+    case kWholePartToAnInput:
+      *spare = modff(*x, const_cast<float*>(x));
+      break;
+    case kUnwrittenMember: {
+      Sum sum;
+      y[own] = sum.total + *x;
+      break;
+    }
+    case kNoReturn:
+      without_a_return(own);
+      break;
+    case kNew:
+      decayed = new float[own];
+      break;
     case kTrap:
       __trap();
     case kDivisionByZero:
@@ -258,12 +294,19 @@ __global__ void use_much_shared(float* y) {
   *y = (first[threadIdx.x] = 1) + (second[threadIdx.x] = 2);
 }
 
+void launch_too_many() noexcept { nothing<<<1, 2000>>>(); }
+
 void commit_on_the_host(Fault fault, In<float, 1> x, float* work, float* y) {
   if (fault == kHostReadsATensor && x[0] == 1) nothing<<<1, 1>>>();
   if (fault == kHostWritesAVariable) constant[0] = 1;
   if (fault == kAddressOfAVariable) use_much_shared<<<1, 1>>>(variable);
   if (fault == kAddressOfAHostVariable) use_much_shared<<<1, 1>>>(&host_variable);
   if (fault == kHostCopiesTooMuch) cudaMemcpy(y, work, 8 * kCount, cudaMemcpyDeviceToDevice);
+  if (fault == kHostMakesAVector) host_variable = std::vector(x.data(), x.data() + x.numel()).at(9);
+  if (fault == kHostFillsAVariable) cudaMemset(&flag, 0, sizeof(flag));
+  if (fault == kHostCopiesFromAVariable) cudaMemcpy(y, constant, 4, cudaMemcpyDefault);
+  if (fault == kNoReturnOnTheHost) without_a_return(fault);
+  if (fault == kWithinNoexcept) launch_too_many();
   if (fault == kCallWithoutALaunch) nothing();
   if (fault == kLargeStaticShared) use_much_shared<<<1, 1>>>(y);
   if (fault == kWaitForAnotherBlock) {

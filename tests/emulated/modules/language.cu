@@ -1,6 +1,7 @@
 // CUDA's syntax in the many ways that it gets written. nvcc builds this too.
 #include <opbridge/cuda.h>
 
+#include <memory>
 #include <ostream>
 
 #include "../../cuda/scale.cu"
@@ -35,13 +36,22 @@ __device__ std::enable_if_t<N == 1, float> from_variables(int at) {
   return finished_blocks++ + table[at] * kScales[at + 1];
 }
 
-__global__ void read_variables(float* to) {
+/// Its count of owners is in the host's memory, so no thread may copy or destroy it.
+struct Owned {
+  std::shared_ptr<int> owner;
+  float* to;
+};
+
+__global__ void read_variables(Owned owned) {
+  static_assert(std::extent_v<decltype(language::increments)> == 2);
   const auto read = [=](int at) { return from_variables<1>(at); };
   switch (threadIdx.x) {
     case 0:
       __shared__ float staged;
       staged = read(1);
-      *to = staged;
+      decltype(staged) copy = staged;
+      copy -= 1;
+      *owned.to = staged + copy;
   }
 }
 
@@ -51,7 +61,7 @@ void variables(Context, In<float, 1> x, Out<float, 1> y) {
   cudaMemcpy(&first, x.data(), sizeof(first), cudaMemcpyDeviceToHost);
   unsigned count = static_cast<unsigned>(first);
   cudaMemcpyToSymbol(finished_blocks, &count, sizeof(count));
-  read_variables<<<1, 1>>>(y.data());
+  read_variables<<<1, 1>>>({std::make_shared<int>(), y.data()});
   cudaMemcpyFromSymbol(&count, finished_blocks, sizeof(count));
   first = static_cast<float>(count);
   cudaMemcpy(y.data() + 1, &first, sizeof(first), cudaMemcpyHostToDevice);

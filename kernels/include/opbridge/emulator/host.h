@@ -159,8 +159,10 @@ enum cudaMemcpyKind {
 };
 
 inline cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
-  opbridge::emulator::copy(to, (kind & cudaMemcpyHostToDevice) != 0, from,
-                           (kind & cudaMemcpyDeviceToHost) != 0, bytes);
+  using opbridge::emulator::Side;
+  const auto side = [&](int bit) { return (kind & bit) != 0 ? Side::kDevice : Side::kEither; };
+  opbridge::emulator::copy(to, side(cudaMemcpyHostToDevice), from, side(cudaMemcpyDeviceToHost),
+                           bytes);
   return cudaSuccess;
 }
 
@@ -190,14 +192,16 @@ char* within_symbol(const T& symbol, size_t offset, size_t bytes) {
 template <class T>
 cudaError_t cudaMemcpyToSymbol(const T& symbol, const void* from, size_t bytes, size_t offset = 0,
                                cudaMemcpyKind = cudaMemcpyHostToDevice) {
-  return cudaMemcpy(opbridge::emulator::within_symbol(symbol, offset, bytes), from, bytes,
-                    cudaMemcpyHostToDevice);
+  using namespace opbridge::emulator;
+  copy(within_symbol(symbol, offset, bytes), Side::kSymbol, from, Side::kEither, bytes);
+  return cudaSuccess;
 }
 template <class T>
 cudaError_t cudaMemcpyFromSymbol(void* to, const T& symbol, size_t bytes, size_t offset = 0,
                                  cudaMemcpyKind = cudaMemcpyDeviceToHost) {
-  return cudaMemcpy(to, opbridge::emulator::within_symbol(symbol, offset, bytes), bytes,
-                    cudaMemcpyDefault);
+  using namespace opbridge::emulator;
+  copy(to, Side::kEither, within_symbol(symbol, offset, bytes), Side::kSymbol, bytes);
+  return cudaSuccess;
 }
 template <class T>
 cudaError_t cudaMemcpyToSymbolAsync(const T& symbol, const void* from, size_t bytes,

@@ -47,8 +47,11 @@ constexpr unsigned most_threads(unsigned bound = kMostThreads, unsigned /*blocks
 template <class Describe, class Thread>
 [[gnu::always_inline]] inline void launch(Describe, unsigned most_threads, const Thread& thread) {
   const auto body = [](const void* captured) {
-    Thread own = *static_cast<const Thread*>(captured);
-    own();
+    // As on a device, each thread gets the bytes, and no constructor or destructor runs.
+    struct alignas(Thread) Bytes {
+      unsigned char all[sizeof(Thread)];
+    } own = *static_cast<const Bytes*>(captured);
+    reinterpret_cast<Thread&>(own)();
   };
   run_grid({&kernel_of<Describe>, most_threads, body, &thread, sizeof(thread), __ehdr_start,
             __etext, _end});

@@ -18,10 +18,10 @@ inline float round_to_odd(double exact) {
   return __builtin_bit_cast(float, __builtin_bit_cast(unsigned, near) | 1);
 }
 
-template <class T>
-[[gnu::no_sanitize("thread"), gnu::noinline]] T add_to(T* address, T value) {
-  before_accumulating(address, sizeof(T));
-  const T old = *address;
+template <class Narrow>
+[[gnu::no_sanitize("thread"), gnu::noinline]] Narrow add_to(Narrow* address, Narrow value) {
+  before_accumulating(address, sizeof(Narrow));
+  const Narrow old = *address;
   *address = old + value;
   return old;
 }

@@ -81,8 +81,9 @@ void* allocate_shared(const char* name, size_t bytes, size_t alignment);
 void free_global(void* data) noexcept;
 void* dynamic_shared();
 
-/// A side that is not said to be the device's may be either's.
-void copy(void* to, bool to_device, const void* from, bool from_device, size_t bytes);
+/// Whose memory an address is said to be. A symbol is a `__device__` or `__constant__` variable.
+enum class Side { kEither, kDevice, kSymbol };
+void copy(void* to, Side to_side, const void* from, Side from_side, size_t bytes);
 void fill(void* to, int byte, size_t bytes);
 
 /// `reason` says what the thread, or the host code, does.
