@@ -127,7 +127,8 @@ TEST_F(CompiledOnGpu, CompilesAgainIfTheDriverRefusesABundlesCode) {
   const CompiledProgram program = compile();
   BundleWriter writer(program.kind());
   program.write(writer);
-  const Bundle bundle(Source(writer.bytes(), "net.opb"));
+  const std::string bytes = writer.bytes();
+  const Bundle bundle(Source(bytes, "net.opb"));
   fs::remove_all(cache);
 
   OnRecordingDriver::host.current_device = 2;  // No other test has loaded the code there.
