@@ -13,10 +13,12 @@ import torch
 
 import opbridge
 from support import ROOT
+from support.export_scans import scan_the_dispatcher_once_for_each_export
 from support.gpu_plugins import ContextGuard, EarlyFailures
 
 # Tracing makes so many objects that the collector would take a seventh of the time.
 gc.set_threshold(30_000)
+scan_the_dispatcher_once_for_each_export()
 
 
 @pytest.fixture(scope="session", autouse=True)
