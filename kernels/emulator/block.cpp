@@ -18,12 +18,6 @@ extern "C" {
 namespace opbridge::emulator {
 namespace {
 
-bool is_within(const void* address, std::size_t bytes, const void* begin, std::size_t size) {
-  const std::size_t offset =
-      reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(begin);
-  return offset < size && bytes <= size - offset;
-}
-
 bool is_same(const char* a, const char* b) { return a == b || std::strcmp(a, b) == 0; }
 bool is_same(Place a, Place b) {
   return a.line == b.line && a.column == b.column && is_same(a.file, b.file);

@@ -44,7 +44,7 @@ const char* verb_of(Access access) {
 Region::Region(Kind kind, std::string name, const void* data, std::size_t bytes)
     : kind(kind),
       name(std::move(name)),
-      begin(reinterpret_cast<std::uintptr_t>(data)),
+      begin(data),
       bytes(bytes),
       history(bytes, kind == Kind::kShared) {}
 
@@ -63,13 +63,13 @@ void Memory::end_call() {
 void* Memory::allocate(Region::Kind kind, std::string name, std::size_t bytes,
                        std::size_t alignment) {
   Region region = poisoned(kind, std::move(name), bytes, alignment);
-  const std::uintptr_t key = region.begin;
+  const void* key = region.begin;
   return allocated_.try_emplace(key, std::move(region)).first->second.owner.get();
 }
 
 bool Memory::release(void* data) {
   recent_ = {};
-  return allocated_.erase(reinterpret_cast<std::uintptr_t>(data)) != 0;
+  return allocated_.erase(data) != 0;
 }
 
 void Memory::start_launch(std::size_t dynamic_bytes, std::size_t most_shared_bytes, int poison) {
@@ -101,7 +101,7 @@ Region* Memory::search(const void* address, std::size_t bytes, bool is_written) 
     }
   }
   if (dynamic_.holds(address, bytes)) return &dynamic_;
-  auto found = allocated_.upper_bound(reinterpret_cast<std::uintptr_t>(address));
+  auto found = allocated_.upper_bound(address);
   if (found == allocated_.begin()) return nullptr;
   Region& before = (--found)->second;
   return before.holds(address, bytes) ? &before : nullptr;

@@ -20,16 +20,25 @@ constexpr int poison_for(std::uint64_t earlier_uses) {
   return std::array{0xFF, 0x7B, 0xFB}[earlier_uses % 3];
 }
 
+inline std::size_t offset_from(const void* begin, const void* address) {
+  return reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(begin);
+}
+
+inline bool is_within(const void* address, std::size_t bytes, const void* begin, std::size_t size) {
+  const std::size_t offset = offset_from(begin, address);
+  return offset < size && bytes <= size - offset;
+}
+
 struct Region {
   enum class Kind { kInput, kGlobal, kVariable, kConstant, kShared };
 
   Region(Kind kind, std::string name, const void* data, std::size_t bytes);
 
   [[nodiscard]] std::size_t offset_of(const void* address) const {
-    return reinterpret_cast<std::uintptr_t>(address) - begin;
+    return offset_from(begin, address);
   }
   [[nodiscard]] bool holds(const void* address, std::size_t count) const {
-    return offset_of(address) < bytes && count <= bytes - offset_of(address);
+    return is_within(address, count, begin, bytes);
   }
   [[nodiscard]] bool allows(const void* address, std::size_t count, bool is_written) const {
     return holds(address, count) && !(is_written && kind == Kind::kInput);
@@ -40,7 +49,7 @@ struct Region {
 
   Kind kind;
   std::string name;
-  std::uintptr_t begin;
+  const void* begin;
   std::size_t bytes;
   History history;
   /// The launch and the block that last used it, if it is shared.
@@ -98,7 +107,7 @@ class Memory {
   [[noreturn]] static void refuse_race(const Clock& clock, Access access, const Race& race);
 
   std::list<Region> lent_;
-  std::map<std::uintptr_t, Region> allocated_;
+  std::map<const void*, Region> allocated_;
   Region dynamic_;
   std::array<Region*, 8> recent_{};
   unsigned replaced_ = 0;

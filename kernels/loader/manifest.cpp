@@ -129,7 +129,8 @@ Signature signature_of(const Json& op) {
 std::set<std::string> emulated_ops(const Json& ops) {
   std::set<std::string> names;
   for (const Json& op : ops) {
-    for (const Json& variant : op.value("variants", Json::array())) {
+    if (!op.contains("variants")) continue;
+    for (const Json& variant : op.at("variants")) {
       if (variant.at("device") == "emulated") names.insert(signature_of(op).name);
     }
   }
