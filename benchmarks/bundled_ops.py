@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from types import ModuleType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from harness import Work, compare, pin_allocator, print_machine, print_table
+from harness import Work, compare, pin_allocator, print_machine, print_table, synchronizer
 from opbridge import ops
 
 Shape = tuple[int, ...]
@@ -26,6 +27,8 @@ SHAPES: dict[str, dict[str, list[Shape]]] = {
     "cpu": {
         "rms_norm": [(2048, 1024), (2001, 1027), (4096, 4096)],
         "swiglu": [(1500, 1400), (1501, 1399), (4096, 4096)],
+        "geglu": [(1500, 1400), (4096, 4096)],
+        "add_rms_norm": [(2048, 1024)],
         "cross_entropy": [(2048, 1001), (250, 30000), (256, 50257)],
         "rope": [(4, 16, 512, 64)],
         "vadd": [(2048, 1024)],
@@ -35,6 +38,8 @@ SHAPES: dict[str, dict[str, list[Shape]]] = {
     "cuda": {
         "rms_norm": [(262144, 1024), (65536, 4096), (65536, 4099)],
         "swiglu": [(16384, 11008), (16383, 11007)],
+        "geglu": [(16384, 11008)],
+        "add_rms_norm": [(65536, 4096)],
         "cross_entropy": [(16384, 32000), (8192, 50257)],
         "rope": [(16, 32, 4096, 128)],
         "vadd": [(65536, 4096)],
@@ -47,7 +52,7 @@ LIGER_OPS = ("rms_norm", "swiglu", "cross_entropy", "rope")
 
 @dataclass
 class Case:
-    reference: Callable[..., Tensor]
+    reference: Callable[..., Any]
     arguments: Sequence[Tensor]
     #: How many times a tensor the size of the first argument must be read or written.
     passes: int
@@ -61,6 +66,15 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+def geglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.gelu(gate, approximate="tanh") * up
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return rms_norm(total, weight), total
+
+
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     low, high = x.chunk(2, dim=-1)
     return x * cos + torch.cat([-high, low], dim=-1) * sin
@@ -72,8 +86,10 @@ def make_case(name: str, shape: Shape, dtype: torch.dtype) -> Case:
 
     if name == "rms_norm":
         return Case(rms_norm, [leaf(*shape), leaf(shape[-1])], passes=5)
-    if name == "swiglu":
-        return Case(swiglu, [leaf(*shape), leaf(*shape)], passes=8)
+    if name == "add_rms_norm":
+        return Case(add_rms_norm, [leaf(*shape), leaf(*shape), leaf(shape[-1])], passes=8)
+    if name in ("swiglu", "geglu"):
+        return Case(swiglu if name == "swiglu" else geglu, [leaf(*shape), leaf(*shape)], passes=8)
     if name == "cross_entropy":
         return Case(F.cross_entropy, [leaf(*shape), torch.randint(shape[1], shape[:1])], passes=3)
     if name == "rope":
@@ -92,12 +108,18 @@ def check(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
             raise AssertionError(f"a result is off by {error:.2g} of the largest value")
 
 
-def step(
-    function: Callable[..., Tensor], arguments: Sequence[Tensor], upstream: Tensor
-) -> Sequence[Tensor]:
+def results_of(function: Callable[..., Any], arguments: Sequence[Tensor]) -> Sequence[Tensor]:
     result = function(*arguments)
-    leaves = [x for x in arguments if x.requires_grad]
-    return [result, *torch.autograd.grad(result, leaves, upstream)] if leaves else [result]
+    return result if isinstance(result, tuple) else [result]
+
+
+def step(
+    function: Callable[..., Any], arguments: Sequence[Tensor], upstream: Tensor
+) -> Sequence[Tensor]:
+    results = results_of(function, arguments)
+    if leaves := [x for x in arguments if x.requires_grad]:
+        return [*results, *torch.autograd.grad(results, leaves, [upstream] * len(results))]
+    return results
 
 
 def find_liger(device: str) -> ModuleType | None:
@@ -144,10 +166,10 @@ def liger_contestant(
 
 
 def op_contestants(name: str, case: Case, liger: ModuleType | None) -> dict[str, Work]:
-    shape, dtype = case.reference(*case.arguments).shape, case.arguments[0].dtype
+    shape, dtype = results_of(case.reference, case.arguments)[0].shape, case.arguments[0].dtype
     # A loss's gradient is 1, as in training. Any other costs Liger one more pass.
     upstream = torch.randn(shape, dtype=dtype) if shape else torch.ones((), dtype=dtype)
-    ours = getattr(ops, name)
+    ours = partial(ops.geglu, approximate="tanh") if name == "geglu" else getattr(ops, name)
     compiled = torch.compile(case.reference, dynamic=False, fullgraph=True)
     wide = [x.float() if x.is_floating_point() else x for x in case.arguments]
     expected = step(case.reference, wide, upstream)
@@ -204,8 +226,7 @@ def measure(
             contestants, passes = op_contestants(name, case, liger), case.passes
         source, target = torch.ones(2, torch.Size(shape).numel() * passes // 128 * 64, dtype=dtype)
     contestants["copy"] = lambda: target.copy_(source)
-    synchronize: Work = torch.cuda.synchronize if device == "cuda" else lambda: None
-    times = compare(contestants, rounds=9, synchronize=synchronize)
+    times = compare(contestants, rounds=9, synchronize=synchronizer(device))
     ours = times["opbridge"]
     return [
         name,

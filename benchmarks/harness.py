@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import gc
+import itertools
 import platform
 import statistics
 import time
@@ -60,6 +61,26 @@ def compare(
     finally:
         gc.enable()
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def peak_bytes(work: Work, device: str = "cpu") -> int:
+    """The most that PyTorch's allocator held at once during ``work``, above what it held before."""
+    gc.collect()
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    assert profile.profiler is not None
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes: list[int] = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
+    return max(itertools.accumulate(changes, initial=0))
+
+
+def synchronizer(device: str) -> Work:
+    return torch.cuda.synchronize if device == "cuda" else lambda: None
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

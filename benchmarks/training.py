@@ -1,7 +1,5 @@
 """A training step of the demo's transformer: time and peak memory."""
 
-import gc
-import itertools
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +8,7 @@ from typing import Any
 
 import torch
 
-from harness import compare, pin_allocator, print_machine, print_table
+from harness import compare, peak_bytes, pin_allocator, print_machine, print_table
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from llama import OPBRIDGE, PYTORCH, trainer
@@ -24,15 +22,13 @@ def peak_megabytes(make: Callable[[], Step]) -> float:
     So the weights count, and so does any memory that a compiler keeps between steps.
     """
     torch.compiler.reset()
-    gc.collect()
-    with torch.profiler.profile(profile_memory=True) as profile:
+
+    def two_steps() -> None:
         step = make()
         step()
         step()
-    assert profile.profiler is not None
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes: list[int] = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
-    return max(itertools.accumulate(changes)) / 1e6
+
+    return peak_bytes(two_steps) / 1e6
 
 
 def compiled(backend: str) -> Any:

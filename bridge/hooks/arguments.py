@@ -42,6 +42,11 @@ def after_load(state: str) -> None:
 def set_opener(name: str, opener: _Opener) -> None:
     """For the package opbridge. Only an op that needs it pays for a call through Python."""
     _openers[name] = opener
+    check_scalars(name)
+
+
+def check_scalars(name: str) -> None:
+    """For the package opbridge, which also has ops that no module defines."""
     if name not in _wrapped:
         _wrap(sys.modules["torch"], name)
 

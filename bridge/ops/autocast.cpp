@@ -16,20 +16,23 @@ bool is_narrowable(c10::ScalarType type) {
 /// What the tensors that share a dtype variable become, if they are all floating point.
 std::optional<c10::ScalarType> shared_type(const Invocation& call, std::size_t variable,
                                            c10::ScalarType lower) {
+  const Autocast policy = call.signature().autocast;
   std::optional<c10::ScalarType> widest;
   bool written = false;
   bool all_floating = true;
   for_each_tensor(call.inputs(), [&](std::size_t index, const at::Tensor& tensor) {
     const Parameter& parameter = call.signature().parameters[index];
-    if (parameter.dtype || parameter.variable != variable) return;
     const c10::ScalarType type = tensor.scalar_type();
-    all_floating &= is_narrowable(type) || type == c10::kDouble;
+    const bool is_floating = is_narrowable(type) || type == c10::kDouble;
+    const bool joins = policy == Autocast::kWidest && is_floating;
+    if (parameter.dtype || (parameter.variable != variable && !joins)) return;
+    all_floating &= is_floating;
     if (all_floating) widest = c10::promoteTypes(widest.value_or(type), type);
     written |= parameter.mut;
   });
   if (!all_floating) return std::nullopt;
-  const Autocast policy = call.signature().autocast;
-  if (written || widest == c10::kDouble || policy == Autocast::kPromote) return widest;
+  const bool promotes = policy == Autocast::kPromote || policy == Autocast::kWidest;
+  if (written || widest == c10::kDouble || promotes) return widest;
   return policy == Autocast::kLower ? lower : c10::kFloat;
 }
 

@@ -4,6 +4,8 @@
 #include <opbridge/context.h>
 #include <opbridge/half.h>
 
+#include <cmath>
+
 #if !defined(__CUDACC__)
 #include <opbridge/simd.h>
 #endif
@@ -14,8 +16,13 @@ namespace opbridge::library::inline OPBRIDGE_TARGET {
 #define OPBRIDGE_FORMULA __device__
 __device__ inline float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
 __device__ inline double sigmoid(double x) { return 1 / (1 + exp(-x)); }
+template <class W>
+__device__ W maximum(W a, W b) {
+  return a > b || isnan(a) ? a : b;
+}
 #else
 #define OPBRIDGE_FORMULA
+using simd::maximum;
 using simd::sigmoid;
 using simd::sqrt;
 #endif
@@ -53,20 +60,11 @@ struct SwigluBackward {
   }
 };
 
-/// One step of torch.optim.AdamW, with its constants rounded to W.
-template <class W>
-class AdamwStep {
- public:
-  /// Fails on the settings that torch.optim.AdamW refuses.
-  AdamwStep(int64_t step, double lr, double beta1, double beta2, double eps, double weight_decay)
-      : decay_(static_cast<W>(1 - lr * weight_decay)),
-        rate1_(static_cast<W>(1 - beta1)),
-        beta2_(static_cast<W>(beta2)),
-        rate2_(static_cast<W>(1 - beta2)),
-        eps_(static_cast<W>(eps)),
-        step_size_(static_cast<W>(lr / bias_correction(beta1, step))),
-        root_scale_(static_cast<W>(1 / __builtin_sqrt(bias_correction(beta2, step)))) {
-    if (step < 1) fail("'step' is %lld, but steps count from 1", 0LL + step);
+struct AdamwSettings {
+  double lr, beta1, beta2, eps, weight_decay;
+
+  /// Fails on those that torch.optim.AdamW refuses.
+  void check() const {
     require(lr >= 0, "lr", lr, "at least 0");
     require(beta1 >= 0 && beta1 < 1, "beta1", beta1, "in [0, 1)");
     require(beta2 >= 0 && beta2 < 1, "beta2", beta2, "in [0, 1)");
@@ -74,27 +72,41 @@ class AdamwStep {
     require(weight_decay >= 0, "weight_decay", weight_decay, "at least 0");
   }
 
-  template <class V>
-  OPBRIDGE_FORMULA void operator()(const V (&in)[4], V (&out)[3]) const {
-    const auto& [param, grad, exp_avg, exp_avg_sq] = in;
-    auto& [new_param, mean, square] = out;
-    // As torch.lerp does, start from the nearer end.
-    mean = rate1_ < W{0.5} ? exp_avg + (grad - exp_avg) * rate1_
-                           : grad - (grad - exp_avg) * (1 - rate1_);
-    square = exp_avg_sq * beta2_ + grad * rate2_ * grad;
-    new_param = param * decay_ - mean * step_size_ / (sqrt(square) * root_scale_ + eps_);
-  }
-
  private:
-  static double bias_correction(double beta, int64_t step) {
-    return 1 - __builtin_pow(beta, static_cast<double>(step));
-  }
-
   static void require(bool holds, const char* name, double value, const char* range) {
     if (!holds) fail("'%s' is %g, but must be %s", name, value, range);
   }
+};
 
-  W decay_, rate1_, beta2_, rate2_, eps_, step_size_, root_scale_;
+/// One step of torch.optim.AdamW, with its constants rounded to W.
+template <class W>
+class AdamwStep {
+ public:
+  OPBRIDGE_HOST_DEVICE AdamwStep(double step, const AdamwSettings& given, bool maximize = false)
+      : sign_(maximize ? -1 : 1),
+        decay_(static_cast<W>(1 - given.lr * given.weight_decay)),
+        rate1_(static_cast<W>(1 - given.beta1)),
+        beta2_(static_cast<W>(given.beta2)),
+        rate2_(static_cast<W>(1 - given.beta2)),
+        eps_(static_cast<W>(given.eps)),
+        step_size_(static_cast<W>(given.lr / (1 - ::pow(given.beta1, step)))),
+        root_scale_(static_cast<W>(1 / ::sqrt(1 - ::pow(given.beta2, step)))) {}
+
+  /// From the parameter, its gradient and two moments to the parameter and the moments. AMSGrad
+  /// has a third, the highest that the second has been.
+  template <class V, int Count>
+  OPBRIDGE_FORMULA void operator()(const V (&in)[Count], V (&out)[Count - 1]) const {
+    const V grad = in[1] * sign_;
+    // As torch.lerp does, start from the nearer end.
+    out[1] =
+        rate1_ < W{0.5} ? in[2] + (grad - in[2]) * rate1_ : grad - (grad - in[2]) * (1 - rate1_);
+    out[2] = in[3] * beta2_ + grad * rate2_ * grad;
+    if constexpr (Count == 5) out[3] = maximum(in[4], out[2]);
+    out[0] = in[0] * decay_ - out[1] * step_size_ / (sqrt(out[Count - 2]) * root_scale_ + eps_);
+  }
+
+ private:
+  W sign_, decay_, rate1_, beta2_, rate2_, eps_, step_size_, root_scale_;
 };
 
 #undef OPBRIDGE_FORMULA

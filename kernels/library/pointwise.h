@@ -43,7 +43,10 @@ template <class Device, class T, int Rank>
 void adamw_step(Context context, Out<T, Rank> param, In<T, Rank> grad, Out<T, Rank> exp_avg,
                 Out<T, Rank> exp_avg_sq, int64_t step, double lr, double beta1, double beta2,
                 double eps, double weight_decay) {
-  Device::map(context, AdamwStep<Wide<T>>(step, lr, beta1, beta2, eps, weight_decay),
+  if (step < 1) fail("'step' is %lld, but steps count from 1", 0LL + step);
+  const AdamwSettings settings{lr, beta1, beta2, eps, weight_decay};
+  settings.check();
+  Device::map(context, AdamwStep<Wide<T>>(static_cast<double>(step), settings),
               layout_of(param, grad, exp_avg, exp_avg_sq),
               Outputs<T, 3>{param.data(), exp_avg.data(), exp_avg_sq.data()});
 }

@@ -142,9 +142,16 @@ class Parser {
   void autocast_argument() {
     in_.expect("(");
     const std::size_t position = in_.position();
-    const std::string_view policy = in_.name("lower or float32");
-    if (policy != "lower" && policy != "float32") in_.fail(position, "expected lower or float32");
-    signature_.autocast = policy == "lower" ? Autocast::kLower : Autocast::kFloat32;
+    const std::string_view policy = in_.name("lower, float32 or widest");
+    if (policy == "lower") {
+      signature_.autocast = Autocast::kLower;
+    } else if (policy == "float32") {
+      signature_.autocast = Autocast::kFloat32;
+    } else if (policy == "widest") {
+      signature_.autocast = Autocast::kWidest;
+    } else {
+      in_.fail(position, "expected lower, float32 or widest");
+    }
     in_.expect(")");
   }
 

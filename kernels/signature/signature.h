@@ -150,7 +150,7 @@ struct BindStep {
   std::optional<std::size_t> unknown;
 };
 
-enum class Autocast : std::uint8_t { kPromote, kLower, kFloat32 };
+enum class Autocast : std::uint8_t { kPromote, kLower, kFloat32, kWidest };
 
 struct Signature {
   std::string name;

@@ -25,7 +25,8 @@ class Library:
             setattr(self, name, op)
 
     def __repr__(self) -> str:
-        return "\n  ".join(["opbridge.Library:", *map(repr, vars(self).values())])
+        public = (op for name, op in vars(self).items() if not name.startswith("_"))
+        return "\n  ".join(["opbridge.Library:", *map(repr, public)])
 
     if TYPE_CHECKING:
 

@@ -31,6 +31,10 @@ struct Whole {
   void store(T* run, Lanes<T> v) const {
     simd::store(run + index, v);
   }
+  template <class V>
+  V keep(V v, simd::ElementOf<V> /*fill*/) const {
+    return v;
+  }
 
   /// Starts fetching what lies `ahead` elements on. There need be nothing there.
   template <class T>
@@ -56,6 +60,11 @@ struct Part {
   template <class T>
   void store(T* run, Lanes<T> v) const {
     simd::store(run + index, v, count);
+  }
+  /// `fill` in the lanes that hold no element.
+  template <class V>
+  V keep(V v, simd::ElementOf<V> fill) const {
+    return simd::keep_first(v, count, fill);
   }
   void prefetch(const auto* /*run*/, int64_t /*ahead*/ = 0) const {}
 };

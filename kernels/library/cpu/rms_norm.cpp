@@ -3,7 +3,7 @@
 #include <opbridge/kernel.h>
 
 #include "cpu/loops.h"
-#include "signatures.h"
+#include "norms.h"
 
 namespace opbridge::library {
 namespace {
@@ -12,8 +12,8 @@ double inverse_rms(double sum_of_squares, int64_t width, double eps) {
   return 1 / __builtin_sqrt(sum_of_squares / static_cast<double>(width) + eps);
 }
 
-template <class T>
-void forward_row(const T* x, const T* weight, double eps, T* y, int64_t width) {
+template <class T, class W>
+void forward_row(const T* x, Weight<W> weight, double eps, T* y, int64_t width) {
   double squares[1] = {};
   sum_vectors<T>(width, squares, [&](auto at, auto& sums) {
     const Lanes<T> value = at.load(x);
@@ -22,29 +22,37 @@ void forward_row(const T* x, const T* weight, double eps, T* y, int64_t width) {
   const auto scale = static_cast<Wide<T>>(inverse_rms(squares[0], width, eps));
   for_each_vector<T>(0, width, [&](auto at) {
     at.prefetch(x, width);
-    at.store(y, at.load(x) * scale * at.load(weight));
+    at.store(y, at.load(x) * scale * (at.load(weight.data) + weight.offset));
   });
 }
 
-template <class T>
-void rms_norm(Context context, In<T, 2> x, In<T, 1> weight, double eps, Out<T, 2> y) {
+/// `sum` is the residual and the total.
+template <class T, class W>
+void forward(Context context, In<T, 2> x, Extra<T> sum, Weight<W> weight, double eps, T* y) {
   const int64_t width = x.size(1);
   context.parallel_for(x.size(0), rows_per_grain(width), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      forward_row(x[row].data(), weight.data(), eps, y[row].data(), width);
+      const T* from = x[row].data();
+      if (const Extra<T> here = sum.moved(row * width); here.in != nullptr) {
+        for_each_vector<T>(0, width,
+                           [&](auto at) { at.store(here.out, at.load(from) + at.load(here.in)); });
+        from = here.out;
+      }
+      forward_row(from, weight, eps, y + row * width, width);
     }
   });
 }
 
-/// Adds this row's share to `grad_weight`.
-template <class T>
-void backward_row(const T* grad_y, const T* x, const T* weight, double eps, T* grad_x,
-                  Wide<T>* grad_weight, int64_t width) {
+/// Adds this row's share to `grad_weight`. `sum` is the gradient of the total and of the residual.
+template <class T, class W>
+void backward_row(const T* grad_y, const T* x, Extra<T> sum, Weight<W> weight, double eps,
+                  T* grad_x, Wide<T>* grad_weight, int64_t width) {
+  const auto gain = [weight](auto at) { return at.load(weight.data) + weight.offset; };
   double totals[2] = {};
   sum_vectors<T>(width, totals, [&](auto at, auto& sums) {
     const Lanes<T> value = at.load(x);
     sums[0] = simd::fma(value, value, sums[0]);
-    sums[1] = simd::fma(at.load(grad_y) * at.load(weight), value, sums[1]);
+    sums[1] = simd::fma(at.load(grad_y) * gain(at), value, sums[1]);
   });
   const double inverse = inverse_rms(totals[0], width, eps);
   const auto scale = static_cast<Wide<T>>(inverse);
@@ -55,13 +63,16 @@ void backward_row(const T* grad_y, const T* x, const T* weight, double eps, T* g
     const Lanes<T> normal = at.load(x) * scale;
     const Lanes<T> grad = at.load(grad_y);
     at.store(grad_weight, simd::fma(grad, normal, at.load(grad_weight)));
-    at.store(grad_x, (grad * at.load(weight) - normal * along_x) * scale);
+    Lanes<T> result = (grad * gain(at) - normal * along_x) * scale;
+    if (sum.in != nullptr) result += at.load(sum.in);
+    at.store(grad_x, result);
+    if (sum.out != nullptr) at.store(sum.out, result);
   });
 }
 
-template <class T>
-void rms_norm_backward(Context context, In<T, 2> grad_y, In<T, 2> x, In<T, 1> weight, double eps,
-                       Out<T, 2> grad_x, Out<T, 1> grad_weight) {
+template <class T, class W>
+void backward(Context context, const T* grad_y, In<T, 2> x, Extra<T> sum, Weight<W> weight,
+              double eps, T* grad_x, Out<W, 1> grad_weight) {
   // The weight's gradient is summed in Wide<T> over this many rows, and beyond that in double.
   constexpr int64_t kBatch = 64;
   const int64_t rows = x.size(0);
@@ -80,7 +91,8 @@ void rms_norm_backward(Context context, In<T, 2> grad_y, In<T, 2> x, In<T, 1> we
     for (int64_t row = rows * part / parts; row < end;) {
       for (int64_t i = 0; i < width; ++i) recent[i] = 0;
       for (const int64_t stop = smaller(row + kBatch, end); row < stop; ++row) {
-        backward_row(grad_y[row].data(), x[row].data(), weight.data(), eps, grad_x[row].data(),
+        const int64_t start = row * width;
+        backward_row(grad_y + start, x[row].data(), sum.moved(start), weight, eps, grad_x + start,
                      recent, width);
       }
       for (int64_t i = 0; i < width; ++i) totals[i] += recent[i];
@@ -98,9 +110,14 @@ void rms_norm_backward(Context context, In<T, 2> grad_y, In<T, 2> x, In<T, 1> we
   });
 }
 
+template <class T, class W>
+struct Cpu {
+  static constexpr auto& kForward = forward<T, W>;
+  static constexpr auto& kBackward = backward<T, W>;
+};
+
 }  // namespace
 
-OPBRIDGE_EXPORT(rms_norm, kRmsNorm, OPBRIDGE_FLOATING_TYPES);
-OPBRIDGE_EXPORT(rms_norm_backward, kRmsNormBackward, OPBRIDGE_FLOATING_TYPES);
+OPBRIDGE_EXPORT_NORMS(OPBRIDGE_EXPORT, Cpu);
 
 }  // namespace opbridge::library

@@ -1,6 +1,7 @@
 // Rotary position embedding on the CPU.
 #include <opbridge/kernel.h>
 
+#include "checks.h"
 #include "cpu/loops.h"
 #include "signatures.h"
 
@@ -12,7 +13,7 @@ namespace {
 template <bool Transposed, class T>
 [[gnu::flatten]] void rotate_rows(StridedIn<T, 2> x, StridedIn<T, 2> cos, StridedIn<T, 2> sin,
                                   Out<T, 2> y, int64_t first, int64_t last, int64_t ahead) {
-  const int64_t pairs = x.size(1) / 2;
+  const int64_t pairs = cos.size(1) / 2;
   Gatherer<T> gather[2];
   for (int64_t begin = 0; begin < pairs; begin += Gatherer<T>::kCapacity) {
     const int64_t count = smaller(pairs - begin, Gatherer<T>::kCapacity);
@@ -34,6 +35,9 @@ template <bool Transposed, class T>
       });
     }
   }
+  for (int64_t row = first; row < last; ++row) {
+    for (int64_t i = 2 * pairs; i < x.size(1); ++i) y(row, i) = x(row, i);
+  }
 }
 
 /// Every head reads the angles, so those with gaps in their rows are copied once.
@@ -54,7 +58,8 @@ StridedIn<T, 3> with_compact_rows(Context context, StridedIn<T, 3> angles) {
 
 template <class T, bool Transposed = false>
 void rope(Context context, StridedIn<T, 4> x, StridedIn<T, 3> cos, StridedIn<T, 3> sin,
-          Out<T, 4> y) {
+          int64_t unrotated, Out<T, 4> y) {
+  check_unrotated(unrotated);
   cos = with_compact_rows(context, cos);
   sin = with_compact_rows(context, sin);
   const int64_t heads = x.size(1);

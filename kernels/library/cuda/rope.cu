@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "checks.h"
 #include "counts.h"
 #include "signatures.h"
 
@@ -19,7 +20,7 @@ __global__ void __launch_bounds__(kThreads)
     rope_kernel(StridedIn<T, 4> x, StridedIn<T, 3> cos, StridedIn<T, 3> sin, Out<T, 4> y,
                 bool transposed) {
   using Pack = cuda::Pack<T, N>;
-  const int64_t pairs = x.size(3) / 2;
+  const int64_t pairs = cos.size(2) / 2;
   const int64_t groups = divide_up(x.size(1), kHeads);
   const int64_t row = cuda::thread_index() / (pairs / N);
   const int64_t low = cuda::thread_index() % (pairs / N) * N;
@@ -58,6 +59,17 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+/// Copies the last `count` elements of each row.
+template <class T>
+__global__ void unrotated_kernel(StridedIn<T, 4> x, int64_t count, Out<T, 4> y) {
+  const int64_t row = cuda::thread_index() / count;
+  const int64_t column = x.size(3) - count + cuda::thread_index() % count;
+  const int64_t head = row / x.size(2);
+  if (head >= x.size(0) * x.size(1)) return;
+  y.data()[row * x.size(3) + column] =
+      x(head / x.size(1), head % x.size(1), row % x.size(2), column);
+}
+
 /// Whether each row is compact, and starts where a pack may.
 template <class T, int Rank, bool IsStrided>
 bool has_packed_rows(const Tensor<T, Rank, IsStrided>& x) {
@@ -71,15 +83,18 @@ bool has_packed_rows(const Tensor<T, Rank, IsStrided>& x) {
 
 template <class T, bool Transposed = false>
 void rope(Context context, StridedIn<T, 4> x, StridedIn<T, 3> cos, StridedIn<T, 3> sin,
-          Out<T, 4> y) {
+          int64_t unrotated, Out<T, 4> y) {
+  check_unrotated(unrotated);
   using Pack = cuda::Pack<T>;
-  const int64_t pairs = x.size(3) / 2;
+  const int64_t pairs = cos.size(2) / 2;
   const bool packs = pairs % Pack::kSize == 0 && has_packed_rows(x) && has_packed_rows(cos) &&
                      has_packed_rows(sin) && has_packed_rows(y);
   const int64_t rows = x.size(0) * divide_up(x.size(1), kHeads) * x.size(2);
   cuda::launch(context, packs ? rope_kernel<T, Pack::kSize> : rope_kernel<T, 1>,
                cuda::cover(rows * (packs ? pairs / Pack::kSize : pairs), kThreads), x, cos, sin, y,
                Transposed);
+  cuda::launch(context, unrotated_kernel<T>,
+               cuda::cover(x.size(0) * x.size(1) * x.size(2) * unrotated), x, unrotated, y);
 }
 
 template <class T>

@@ -1,0 +1,126 @@
+"""What every swap is, and the probe that compares one with its layer."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as every_module
+from torch.utils import _pytree as pytree
+
+from opbridge._modes import without_autocast
+
+Forward = Callable[..., Any]
+
+#: The attribute that a layer has while it is swapped.
+MARK = "_opbridge_patched"
+_TOLERANCE = 2e-5
+
+
+class LeftAloneError(Exception):
+    """Says why, as the end of a sentence about the layer."""
+
+
+class Swap(abc.ABC):
+    @abc.abstractmethod
+    def replace(self, owner: Any) -> Forward:
+        """A forward for `owner`, a class. Each call uses the class's own unless ours is the same."""
+
+    @abc.abstractmethod
+    def verify(self, layer: Any, theirs: Forward, ours: Forward) -> str:
+        """The name of the op, unless it raises. It neither calls nor changes `layer` itself."""
+
+
+def is_swapped(layer: Any, owner: Any, verified: Forward) -> bool:
+    return getattr(layer, "_opbridge_patched", False) and owner.forward is verified
+
+
+def has_kernels(x: Any) -> bool:
+    """Whether the ops take `x` as PyTorch's own do."""
+    is_plain = isinstance(x, Tensor) and not hasattr(x, "device_mesh") and not x.is_nested
+    return is_plain and x.device.type in ("cpu", "cuda") and x.is_floating_point()
+
+
+def is_watched(layer: Any) -> bool:
+    """Whether anything but its class's forward would miss a call of `layer`."""
+    return bool(
+        layer._forward_hooks
+        or layer._forward_pre_hooks
+        or layer._backward_hooks
+        or layer._backward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+        or "forward" in layer.__dict__
+    )
+
+
+def miniature(layer: nn.Module, owner: type | None = None, **parts: Any) -> Any:
+    """A layer with the class and the settings of `layer`, these parts, and no hooks."""
+    twin: Any = object.__new__(owner or type(layer))
+    nn.Module.__init__(twin)
+    for name, value in vars(layer).items():
+        vars(twin).setdefault(name, value)
+    for name, part in parts.items():
+        vars(twin).pop(name, None)
+        setattr(twin, name, part)
+    vars(twin)[MARK] = True
+    return twin
+
+
+class Probe:
+    """Small tensors on the CPU. They leave PyTorch's own random numbers as they were."""
+
+    def __init__(self) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+        self._leaves: list[Tensor] = []
+
+    def noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=torch.float32)
+
+    def leaf(self, values: Tensor) -> nn.Parameter:
+        self._leaves.append(made := nn.Parameter(values))
+        return made
+
+    def linear(self, inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
+        layer = nn.Linear(inputs, outputs, bias=False, device="meta")
+        layer.weight = self.leaf(self.noise(outputs, inputs))
+        if bias:
+            layer.bias = self.leaf(self.noise(outputs))
+        return layer
+
+    def compare(self, theirs: Forward, ours: Forward, *args: Any, **kwargs: Any) -> None:
+        expected, actual = (pytree.tree_leaves(each(*args, **kwargs)) for each in (theirs, ours))
+        _require_equal("values", expected, actual)
+        upstream = [self.noise(*x.shape) for x in expected]
+        expected, actual = (
+            list(torch.autograd.grad(each, self._leaves, upstream, materialize_grads=True))
+            for each in (expected, actual)
+        )
+        _require_equal("gradients", expected, actual)
+
+
+def _require_equal(what: str, expected: Sequence[Tensor], actual: Sequence[Tensor]) -> None:
+    for theirs, ours in zip(expected, actual, strict=True):
+        if theirs.shape != ours.shape or theirs.dtype != ours.dtype:
+            raise LeftAloneError(f"its {what} have another shape or dtype than the op's")
+        # Each row is held to its own size, so that a small one counts.
+        size = torch.atleast_1d(theirs).abs().amax(-1, keepdim=True)
+        if not ((ours - theirs).abs() <= _TOLERANCE * size).all():
+            raise LeftAloneError(f"its {what} differ from the op's")
+
+
+@contextlib.contextmanager
+def probing() -> Iterator[None]:
+    """Sets aside the caller's modes. A probe that fails in any way has verified nothing."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), without_autocast():
+            with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+                yield
+    except LeftAloneError:
+        raise
+    except Exception as error:
+        raise LeftAloneError(f"its probe raised {type(error).__name__}: {error}") from error
