@@ -1,6 +1,6 @@
 """linear_cross_entropy and linear_log_probs, forward and backward: time and memory.
 
-"Adds" is the peak above the inputs and their gradients. Liger takes part on CUDA, if it is installed.
+"Adds" is the peak above the inputs and their gradients. On CUDA, an installed Liger takes part.
 """
 
 import argparse

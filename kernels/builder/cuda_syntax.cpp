@@ -82,12 +82,15 @@ class SyntaxRewriter {
     check_parameters(parameters);
     // The emulator knows a kernel by its address, so it must have one and only one.
     edits_.insert_before(keyword, "__attribute__((noipa)) ");
-    edits_.insert_after(
-        body, concat(kEmulator, "launch([] { return ", kEmulator, "Kernel{\"",
-                     before_template_arguments(parameters - 1)->text, "\", {__builtin_FILE(), ",
-                     keyword->line, "}, __PRETTY_FUNCTION__}; }, ", kEmulator, "most_threads(",
-                     bounds, "), [=]() mutable {"));
-    edits_.insert_before(partner(body), "});");
+    // Asked to clear the padding after an array of structs, g++ 12 clears a part of the array.
+    edits_.insert_after(body,
+                        "[[gnu::uninitialized]] const auto opbridge_thread = [=]() mutable {");
+    edits_.insert_before(
+        partner(body),
+        concat("}; ", kEmulator, "launch([] { return ", kEmulator, "Kernel{\"",
+               before_template_arguments(parameters - 1)->text, "\", {__builtin_FILE(), ",
+               keyword->line, "}, __PRETTY_FUNCTION__}; }, ", kEmulator, "most_threads(", bounds,
+               "), opbridge_thread);"));
   }
 
   static void check_parameters(At open) {

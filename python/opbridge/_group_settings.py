@@ -66,7 +66,7 @@ class GroupSettings:
 
 
 class LiveGroup(dict[str, Any]):
-    """A group that sends each change to the device at once, since a replayed step runs no Python."""
+    """A group that sends each change to the device at once, since a replay runs no Python."""
 
     def __init__(self, group: Mapping[str, Any]) -> None:
         super().__init__(group)

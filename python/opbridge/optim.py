@@ -19,8 +19,8 @@ _MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 class AdamW(torch.optim.AdamW):
     """``torch.optim.AdamW``, with its arguments and its state dict, for the CPU and CUDA.
 
-    ``foreach`` and ``fused`` change nothing. With ``capturable=True``, a step that was captured in a
-    CUDA graph goes on counting, and follows later changes to ``lr`` and the other settings.
+    ``foreach`` and ``fused`` change nothing. With ``capturable=True``, a step that was captured in
+    a CUDA graph goes on counting, and follows later changes to ``lr`` and the other settings.
     """
 
     #: GradScaler then leaves its scale and its verdict in attributes, and does not wait for them.

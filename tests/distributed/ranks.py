@@ -272,6 +272,74 @@ def a_formula_keeps_its_rows_sharded():
     torch.testing.assert_close(list(map(whole, ours)), list(theirs))
 
 
+def assert_a_patched_model_trains_as_a_plain_one(wrap):
+    sys.path.append(str(ROOT / "tests"))
+    from patching.models import EVERY_OP, WORDS, make_model, ops_called
+
+    def fine_tune(model, optimizer_class, rows):
+        optimizer = optimizer_class(model.parameters(), 0.01, eps=1e-3)
+        for tokens in batches:
+            model(tokens[rows], labels=tokens[rows]).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return [whole(parameter.detach()) for parameter in model.parameters()]
+
+    plain, batches = make_model(), torch.randint(WORDS, (3, 4, 7))
+    model = wrap(copy.deepcopy(plain))
+    actual = fine_tune(model, opbridge.optim.AdamW, slice(dist.get_rank(), None, 2))
+    expected = fine_tune(plain, torch.optim.AdamW, slice(None))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
+    assert ops_called(model) == EVERY_OP
+    opbridge.unpatch(model)
+    assert ops_called(model) == set()
+
+
+def patched(model):
+    assert not opbridge.patch(model).left_alone
+    return model
+
+
+def shard_layers(model):
+    from torch.distributed.fsdp import fully_shard
+
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh())
+    return model
+
+
+@scenario
+def a_patched_model_under_ddp():
+    assert_a_patched_model_trains_as_a_plain_one(
+        lambda model: nn.parallel.DistributedDataParallel(patched(model))
+    )
+
+
+@scenario
+def a_patched_model_under_fsdp():
+    assert_a_patched_model_trains_as_a_plain_one(lambda model: shard_layers(patched(model)))
+    assert_a_patched_model_trains_as_a_plain_one(lambda model: patched(shard_layers(model)))
+
+
+@scenario
+def a_sharded_head():
+    tensors = [leaf(4, 6), leaf(10, 6), torch.tensor([3, -100, 9, 0])]
+    sharded = list(map(spread, tensors, [None, 0, None]))
+    losses = [ops.linear_cross_entropy(*each) for each in (sharded, tensors)]
+    actual = losses[0], *torch.autograd.grad(losses[0], sharded[:2])
+    expected = losses[1], *torch.autograd.grad(losses[1], tensors[:2])
+    torch.testing.assert_close(tuple(map(whole, actual)), expected)
+
+
+@scenario
+def adamw_sums_partial_gradients():
+    x, weight = torch.randn(4, 3), leaf(3, 2)
+    shared = spread(weight)
+    for inputs, param in (x, weight), (spread(x, 0), shared):
+        (inputs @ param).sum().backward()
+        opbridge.optim.AdamW([param], lr=0.1, eps=1.0).step()
+    torch.testing.assert_close(shared.to_local(), weight)
+
+
 @scenario
 def mistakes_raise():
     with pytest.raises(RuntimeError, match="must all be DTensors"):

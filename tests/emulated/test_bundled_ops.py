@@ -9,7 +9,16 @@ import pytest
 import torch
 
 import opbridge
-from library import test_adamw, test_cross_entropy, test_pointwise, test_rms_norm, test_rope
+from library import (
+    test_adamw,
+    test_batches,
+    test_cross_entropy,
+    test_loss_head,
+    test_optimizer,
+    test_pointwise,
+    test_rms_norm,
+    test_rope,
+)
 from library.checks import REFERENCES, check
 from library.conftest import dtype, randn, set_threads  # noqa: F401
 from opbridge.testing import check_op
@@ -51,7 +60,7 @@ SAMPLES = {
     # Many rows to a block, and rows of more than one span with a part of one left over.
     "rms_norm": lambda: [(random(70, 24), random(24)), (random(2, 8200), random(8200))],
     # Heads that do not fill the last group.
-    "rope": lambda: [(random(2, 5, 3, 16), random(2, 3, 16), random(2, 3, 16))],
+    "rope": lambda: [(random(2, 5, 3, 24), random(2, 3, 16), random(2, 3, 16), 8)],
     # Rows that start at every alignment, within one warp and over several.
     "cross_entropy": lambda: [losses(9, 13), losses(3, 2501)],
     "adamw_step_": lambda: [(random(2051), random(2051), random(2051), random(2051).abs(), 3)],
@@ -71,16 +80,6 @@ def test_each_op_and_its_backward_match_float64(name):
     assert bool(report.derivatives) == (name != "adamw_step_")
 
 
-def test_those_samples_reach_every_instance_of_every_kernel():
-    assert {name for name in vars(bundled()) if "backward" not in name} == {
-        *SAMPLES,
-        "launch_counts",
-    }
-    for name in SAMPLES:
-        report_on(name)
-    assert kernels_that_never_ran(bundled(), SOURCES) == []
-
-
 @pytest.mark.parametrize("label", [-1, 5, 2**32])
 def test_a_target_out_of_range_fails_an_assertion(label):
     with pytest.raises(RuntimeError, match="a target is out of range"):
@@ -92,6 +91,12 @@ def barriers(path):
 
 
 RMS_NORM, KIT = LIBRARY / "cuda/rms_norm.cu", ROOT / "kernels/include/opbridge/cuda.h"
+ONLY_FLOAT32 = """
+constexpr auto& kForward = rms_norm<Cuda, float, float>;
+constexpr auto& kBackward = rms_norm_backward<Cuda, float, float>;
+OPBRIDGE_EXPORT_CUDA(kForward, kRmsNorm);
+OPBRIDGE_EXPORT_CUDA(kBackward, kRmsNormBackward);
+"""
 
 
 @pytest.mark.parametrize(
@@ -106,7 +111,9 @@ def test_each_barrier_of_rms_norm_is_missed(path, span, tmp_path, monkeypatch):
     (tmp_path / path.name).write_text(text[: span[0]] + text[span[1] :])
     # The edited header is read first, in the installed one's place.
     source = tmp_path / RMS_NORM.name
-    body = source.read_text().replace("OPBRIDGE_FLOATING_TYPES", "float")
+    body = source.read_text().replace(
+        "OPBRIDGE_EXPORT_NORMS(OPBRIDGE_EXPORT_CUDA, Cuda);", ONLY_FLOAT32
+    )
     source.write_text(body.replace("<opbridge/cuda.h>", '"cuda.h"'))
     (tmp_path / "cuda").mkdir()
     rows = (LIBRARY / "cuda/rows.h").read_text()
@@ -128,13 +135,34 @@ def test_the_weights_gradient_does_not_drift():
 def device(monkeypatch):
     """Puts the emulated ops in the bundled ones' place, for the tests below."""
     for name in vars(bundled()).keys() & vars(opbridge.ops).keys():
-        monkeypatch.setattr(opbridge.ops, name, getattr(bundled(), name))
+        behind_a_function = "_cross_entropy" if name == "cross_entropy" else name
+        monkeypatch.setattr(opbridge.ops, behind_a_function, getattr(bundled(), name))
     return "cpu"
 
 
 # What tests/library asks of each device, it asks of the emulator too.
-for module in (test_adamw, test_cross_entropy, test_pointwise, test_rms_norm, test_rope):
+for module in (
+    test_adamw,
+    test_batches,
+    test_cross_entropy,
+    test_loss_head,
+    test_optimizer,
+    test_pointwise,
+    test_rms_norm,
+    test_rope,
+):
     for name, test in vars(module).items():
-        if name.startswith("test_") and {"randn", "device"} & {*inspect.signature(test).parameters}:
+        is_test = name.startswith("test_") and "geglu" not in name  # That op has no kernel.
+        if is_test and {"randn", "device"} & {*inspect.signature(test).parameters}:
             globals()[f"{module.__name__.rpartition('.')[2]}_{name.removeprefix('test_')}"] = test
 del globals()["test_rms_norm_long_sums_do_not_drift"]  # Its million rows would take minutes.
+
+
+def test_every_instance_of_every_kernel_is_reached(device):
+    for name in SAMPLES:
+        report_on(name)
+    for each in torch.float32, torch.float64, torch.bfloat16, torch.float16:
+        test_loss_head.test_ignored_rows_in_the_kernel(device, each)
+        for amsgrad in False, True:
+            test_optimizer.test_each_dtype(device, each, amsgrad)
+    assert kernels_that_never_ran(bundled(), SOURCES) == []

@@ -37,6 +37,11 @@ def test_ways_to_launch(lib, device):
     assert lib.launches(torch.ones(1, device=device)).tolist() == list(range(12))
 
 
+def test_an_argument_that_is_a_table_of_structs(lib, device):
+    x = torch.arange(20.0, device=device)
+    assert torch.equal(lib.mirror(x), x.flip(0))
+
+
 def test_global_variables_and_small_copies(lib, device):
     assert lib.variables(torch.tensor([20.0], device=device)).tolist() == [63, 21]
 

@@ -13,18 +13,34 @@ def rotate_half(x):
     return torch.cat([-high, low], dim=-1)
 
 
-REFERENCES = {
-    "vadd": torch.add,
-    "swiglu": lambda gate, up: F.silu(gate) * up,
-    "rms_norm": lambda x, weight, eps=1e-6: (
-        x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
-    ),
-    "rope": lambda x, cos, sin: x * cos.unsqueeze(-3) + rotate_half(x) * sin.unsqueeze(-3),
-    "cross_entropy": lambda logits, target, ignore_index=-100: F.cross_entropy(
+def rms_norm(x, weight, eps=1e-6, offset=0.0):
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * (weight + offset)
+
+
+def rope(x, cos, sin, unrotated=0):
+    x, rest = x.split([x.shape[-1] - unrotated, unrotated], dim=-1)
+    x = x * cos.unsqueeze(-3) + rotate_half(x) * sin.unsqueeze(-3)
+    return torch.cat([x, rest.expand(*x.shape[:-1], -1)], -1)
+
+
+def cross_entropy(logits, target, ignore_index=-100, reduction="mean", label_smoothing=0.0):
+    loss = F.cross_entropy(
         logits.reshape(target.numel(), logits.shape[-1]),
         target.flatten(),
         ignore_index=ignore_index,
-    ),
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+    )
+    return loss.view(target.shape) if reduction == "none" else loss
+
+
+REFERENCES = {
+    "vadd": torch.add,
+    "swiglu": lambda gate, up: F.silu(gate) * up,
+    "geglu": lambda gate, up, approximate="none": F.gelu(gate, approximate=approximate) * up,
+    "rms_norm": rms_norm,
+    "rope": rope,
+    "cross_entropy": cross_entropy,
 }
 
 

@@ -109,3 +109,21 @@ def test_autocast_gives_float32(device):
     torch.testing.assert_close(
         torch.autograd.grad(loss, logits), torch.autograd.grad(expected, logits)
     )
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("smoothing", [0.0, 0.2, 1.0])
+def test_reductions_and_smoothing(reduction, smoothing, randn, device):
+    for classes in 13, 1101:
+        target = torch.tensor([[3, -100, 0], [12, 12, 5]], device=device)
+        logits = randn(2, 3, classes) + 3
+        check("cross_entropy", logits, target, -100, reduction, smoothing, gradients=1)
+
+
+def test_bad_settings_raise(device):
+    logits, target = torch.ones(2, 3, device=device), torch.zeros(2, device=device).long()
+    with pytest.raises(RuntimeError, match="'mean', 'sum' or 'none'"):
+        ops.cross_entropy(logits, target, reduction="batchmean")
+    for reduction in "mean", "none":
+        with pytest.raises(RuntimeError, match=r"'label_smoothing' is 1\.5"):
+            ops.cross_entropy(logits, target, reduction=reduction, label_smoothing=1.5)

@@ -18,6 +18,9 @@ def capturable_kernels(x):
     hidden = ops.rope(ops.rms_norm(x, weight), table, table)
     logits = ops.vadd(ops.swiglu(hidden, x), weight)
     loss = ops.cross_entropy(logits, x.argmax(-1))
+    hidden = ops.geglu(*ops.add_rms_norm(hidden, x, weight))
+    loss = loss + ops.linear_cross_entropy(hidden, table * weight, x.argmax(-1) % 8)
+    loss = loss + sum(ops.linear_log_probs(hidden, table, x.argmin(-1) % 8)).mean()
     return loss.detach(), *torch.autograd.grad(loss, (x, weight))
 
 
@@ -40,6 +43,18 @@ def test_capture_and_replay(gpu):
     torch.testing.assert_close(captured, capturable_kernels(x), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_nothing_waits_for_the_device(gpu, dtype):
+    x = torch.randn(2, 8, 64, device=gpu, dtype=dtype)
+    expected = every_kernel(x)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        actual = every_kernel(x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_side_stream_behind_a_slow_producer(gpu):
     values = torch.randn(2, 8, 64, device=gpu)
     x = torch.zeros_like(values)
@@ -53,11 +68,12 @@ def test_a_side_stream_behind_a_slow_producer(gpu):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def test_a_target_out_of_range_stops_the_device(gpu):
+@pytest.mark.parametrize("call", ["cross_entropy(x, target)", "linear_cross_entropy(x, x, target)"])
+def test_a_target_out_of_range_stops_the_device(gpu, call):
     program = f"""
 import torch, opbridge
-logits, target = torch.zeros(2, 5, device="{gpu}"), torch.tensor([0, 5], device="{gpu}")
-print(opbridge.ops.cross_entropy(logits, target).item())
+x, target = torch.zeros(2, 5, device="{gpu}"), torch.tensor([0, 5], device="{gpu}")
+print(opbridge.ops.{call}.item())
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode != 0

@@ -83,3 +83,9 @@ def test_common_views_are_not_copied():
         assert allocated_bytes(lambda other=other: ops.vadd(x, other)) == x.nbytes
     gate, up = x.chunk(2, dim=-1)
     assert allocated_bytes(lambda: ops.swiglu(gate, up)) == x.nbytes // 2
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_geglu(approximate, randn):
+    check("geglu", randn(3, 37) * 3, randn(3, 37), approximate)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from library.checks import LAYOUTS, SPECIAL_VALUES, check
+from library.checks import LAYOUTS, REFERENCES, SPECIAL_VALUES, assert_matches, check
 from opbridge import ops
 
 
@@ -68,3 +68,43 @@ def test_weight_gradient_is_repeatable(threads, set_threads, device):
     check("rms_norm", x, weight)
     first, *later = (ops.rms_norm_backward(upstream, x, weight, 1e-6)[1] for _ in range(5))
     assert all(torch.equal(first, again) for again in later)
+
+
+MIXED = [(torch.bfloat16, torch.float32), (torch.float16, torch.float32)]
+MIXED += [pair[::-1] for pair in MIXED]
+
+
+@pytest.mark.parametrize(("of_x", "of_weight"), MIXED, ids=str)
+def test_a_weight_of_another_dtype_and_an_offset(of_x, of_weight, device):
+    for shape in (5, 24), (5, 25), (2, 8200), (2, 8201):
+        x, weight = torch.randn(shape, device=device), torch.randn(shape[1], device=device) / 100
+        check("rms_norm", x.to(of_x), weight.to(of_weight), 1e-6, 1.0)
+
+
+def test_autocast_widens_both(device):
+    x, weight = torch.randn(3, 8, device=device).bfloat16(), torch.randn(8, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        assert torch.equal(ops.rms_norm(x, weight), ops.rms_norm(x.float(), weight))
+        assert ops.rms_norm(x, weight.bfloat16()).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("shape", [(0, 8), (70, 24), (3, 25), (2, 8200)], ids=str)
+@pytest.mark.parametrize("used", [[0, 1], [0], [1]], ids=str)
+def test_a_fused_residual(shape, used, randn):
+    inputs = [x.requires_grad_() for x in (randn(*shape), randn(*shape), randn(shape[1]))]
+    results = ops.add_rms_norm(*inputs, 1e-5, 0.5)
+    assert torch.equal(results[1], inputs[0] + inputs[1])
+    assert torch.equal(results[0], ops.rms_norm(results[1], inputs[2], 1e-5, 0.5))
+
+    total, weight = (x.detach().double().requires_grad_() for x in (results[1], inputs[2]))
+    exact = REFERENCES["rms_norm"](total, weight, 1e-5, 0.5), total * 1
+    upstream = [randn(*shape) for _ in used]
+    actual = torch.autograd.grad([results[i] for i in used], inputs, upstream)
+    expected = torch.autograd.grad(
+        [exact[i] for i in used],
+        (total, total, weight),
+        [x.double() for x in upstream],
+        materialize_grads=True,
+    )
+    for grad, exact_grad in zip(actual, expected, strict=True):
+        assert_matches(grad, exact_grad)

@@ -77,3 +77,18 @@ def test_the_formula_gives_the_angles_their_gradients():
         for rope in (ops.rope, REFERENCES["rope"])
     )
     torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("layout", ["compact", "reversed_axes"])
+def test_a_partial_rotation(layout, randn):
+    for rotated, unrotated in [(32, 32), (6, 3), (16, 5), (0, 4)]:
+        x, angles = randn(2, 5, 3, rotated + unrotated), randn(2, 2, 3, rotated)
+        check("rope", x, *angles, unrotated, gradients=1, layout=LAYOUTS[layout])
+
+
+def test_narrow_angles_need_to_be_asked_for(device):
+    x, angles = torch.ones(1, 3, 8, device=device), torch.ones(3, 4, device=device)
+    with pytest.raises(RuntimeError, match=r"rope: .*'(x|cos)'"):
+        ops.rope(x, angles, angles)
+    with pytest.raises(RuntimeError, match="'unrotated' is -4"):
+        ops.rope(angles[None], x[0], x[0], unrotated=-4)

@@ -24,7 +24,8 @@ def cross_entropy(
         loss = opbridge.ops._cross_entropy(logits, target, ignore_index, reduction, label_smoothing)
     else:
         raise RuntimeError(
-            f"opbridge_ops::cross_entropy: 'reduction' is {reduction!r}. Give 'mean', 'sum' or 'none'."
+            f"opbridge_ops::cross_entropy: 'reduction' is {reduction!r}. "
+            "Give 'mean', 'sum' or 'none'."
         )
     return loss
 

@@ -53,9 +53,7 @@ class Total(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         *tensors, target, ctx.settings = inputs
         ctx.save_for_backward(*tensors, target)
-        upstream = _upstream(torch.full_like(target, -1))
-        wanted = ctx.needs_input_grad[:3]
-        results, ctx.found = sweep(Head(*tensors), target, ctx.settings, upstream, wanted)
+        results, ctx.found = _sweep_total(ctx, Head(*tensors), target)
         ctx.has_rows = (target != ctx.settings.ignore_index).any()
         return (0 - results[:, 0].sum()).to(ctx.settings.wide)
 
@@ -66,10 +64,17 @@ class Total(torch.autograd.Function):
         # The first backward scales them in place and gives them away. A later one starts afresh.
         found, ctx.found = ctx.found, None
         if found is None or torch.is_grad_enabled():
-            rows = ctx.saved_tensors[-1].shape
-            return *_sweep_again(ctx, _upstream(-factor.expand(rows))), None, None
+            *tensors, target = ctx.saved_tensors
+            if torch.is_grad_enabled():
+                return *_sweep_again(ctx, _upstream(-factor.expand(target.shape))), None, None
+            found = _sweep_total(ctx, Head(*tensors), target)[1]
         scale = Tensor.mul_ if _runs_once(factor) else Tensor.mul
         return *(x if x is None else scale(x, factor) for x in found), None, None
+
+
+def _sweep_total(ctx: Any, head: Head, target: Tensor) -> tuple[Tensor, Gradients]:
+    upstream = _upstream(torch.full_like(target, -1))
+    return sweep(head, target, ctx.settings, upstream, ctx.needs_input_grad[:3])
 
 
 def _runs_once(factor: Tensor) -> bool:

@@ -138,7 +138,8 @@ _LOGITS = "float scale=1.0, float? softcap=None"
 for _schema, _kernel in {
     f"linear_cross_entropy({_TENSORS}, str reduction='mean', int ignore_index=-100, "
     f"float label_smoothing=0.0, {_LOGITS}) -> Tensor": _cross_entropy,
-    f"linear_log_probs({_TENSORS}, int ignore_index=-100, {_LOGITS}) -> (Tensor, Tensor)": _log_probs,
+    f"linear_log_probs({_TENSORS}, int ignore_index=-100, {_LOGITS})"
+    " -> (Tensor, Tensor)": _log_probs,
 }.items():
     _name = _library.define(_schema, tags=[torch.Tag.pt2_compliant_tag])
     for _key in "CompositeImplicitAutograd", "FuncTorchBatchedDecomposition":

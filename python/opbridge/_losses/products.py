@@ -14,7 +14,7 @@ def _has_native_kernels() -> bool:
 
 @functools.cache
 def cpu_multiplies(dtype: torch.dtype) -> bool:
-    """Whether the CPU is faster in this 16-bit type than in float32. A float16 sum could overflow."""
+    """Whether the CPU is faster in this type than in float32. A float16 sum could overflow."""
     return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
 
 

@@ -8,7 +8,7 @@ __all__ = ["PatchReport", "patch", "unpatch"]
 
 
 def patch(model: nn.Module, *, loss: bool = True) -> PatchReport:
-    """Run a Hugging Face model's norms, gated activations, rotary embedding and loss as bundled ops.
+    """Run a Hugging Face model's norms, gated activations, rotary embedding and loss as our ops.
 
     It changes this instance alone, and no weight or name. Each layer is first compared with its
     replacement. The report prints as a table, and says why any layer was left alone.

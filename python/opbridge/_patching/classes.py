@@ -19,6 +19,10 @@ from opbridge._patching.table import FAMILIES, ROLES, swap_for
 _UNKNOWN = f"it is not from {', '.join(FAMILIES)}"
 
 
+#: Functions that a swap stands for: the holder of each, its name, and what it was.
+_Functions = tuple[tuple[Any, str, Any], ...]
+
+
 @dataclass(frozen=True)
 class _Origin:
     """Of one of our subclasses."""
@@ -45,14 +49,14 @@ def patch_all(model: nn.Module, loss: bool) -> PatchReport:
 
 
 def restore(layer: nn.Module) -> None:
-    """Without the mark, our forward calls theirs. That covers a subclass that FSDP has put on top."""
+    """Without the mark, our forward calls theirs. That covers FSDP's subclass of ours."""
     vars(layer).pop(MARK, None)
     if origin := vars(type(layer)).get("_origin_of_patch"):
         layer.__class__ = origin.base
 
 
 def _is_candidate(layer: nn.Module) -> bool:
-    """Whether it has the name of such a layer, in any family. A wrapper, as from peft, has no head."""
+    """Whether it is named as such a layer of any family is, and is no wrapper from peft."""
     names = [each.__name__ for each in type(layer).__mro__]
     is_wrapper = any(name.startswith("PeftModel") for name in names)
     return any(name.endswith(ROLES) for name in names) and not is_wrapper
@@ -61,18 +65,15 @@ def _is_candidate(layer: nn.Module) -> bool:
 def _swap(layer: nn.Module, loss: bool) -> str:
     was_swapped = MARK in vars(layer)
     restore(layer)
-    owner: Any = next(each for each in type(layer).__mro__ if "forward" in vars(each))
+    owner = next(each for each in type(layer).__mro__ if "forward" in vars(each))
     is_ours = "_origin_of_patch" in vars(owner)
     with probing():
-        patched: Any = owner if is_ours else _subclass(type(layer), owner, owner.forward)
-    origin: _Origin = patched._origin_of_patch
-    if isinstance(origin.swap, Loss) and not loss:
-        raise LeftAloneError("patch was given loss=False")
-    if "forward" in vars(layer) and not was_swapped:
-        raise LeftAloneError(
-            "its forward is wrapped, as by accelerate. Patch the model before that"
-        )
-    with probing():
+        patched: Any = owner if is_ours else _subclass_for(type(layer), owner)
+        origin: _Origin = patched._origin_of_patch
+        if isinstance(origin.swap, Loss) and not loss:
+            raise LeftAloneError("patch was given loss=False")
+        if "forward" in vars(layer) and not was_swapped:
+            raise LeftAloneError("its forward is wrapped, as by accelerate. Patch it before that")
         op = origin.swap.verify(layer, origin.theirs, patched.forward)
     if not is_ours:
         layer.__class__ = patched
@@ -80,13 +81,25 @@ def _swap(layer: nn.Module, loss: bool) -> str:
     return op
 
 
-@functools.cache
-def _subclass(base: type[nn.Module], owner: type, theirs: Forward) -> type[nn.Module]:
-    """`owner` is the class from which `base` has its forward, `theirs`."""
+def _subclass_for(base: type[nn.Module], owner: type) -> type[nn.Module]:
+    """`owner` is the class from which `base` has its forward."""
     if (swap := swap_for(owner)) is None:
         is_derived = any(map(swap_for, owner.__mro__))
         raise LeftAloneError("its class has a forward of its own" if is_derived else _UNKNOWN)
-    forward = swap.replace(owner)
+    places = (owner, "forward"), *swap.relies_on(owner)
+    return _subclass(base, swap, tuple((*place, getattr(*place)) for place in places))
+
+
+@functools.cache
+def _subclass(base: type[nn.Module], swap: Swap, functions: _Functions) -> type[nn.Module]:
+    def is_swapped(layer: Any) -> bool:
+        for holder, name, function in functions:
+            if getattr(holder, name) is not function:
+                return False
+        return hasattr(layer, MARK)
+
+    owner, _, theirs = functions[0]
+    forward = swap.replace(owner, is_swapped)
     # The Trainer reads the signature. With `__wrapped__`, accelerate would unwrap the swap.
     vars(forward)["__signature__"] = inspect.signature(theirs)
     forward.__doc__ = theirs.__doc__

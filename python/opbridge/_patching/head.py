@@ -12,22 +12,20 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.loss import loss_utils
 
 from opbridge import ops
 from opbridge._patching.missing_logits import MissingLogits
 from opbridge._patching.swap import (
     Forward,
+    IsSwapped,
     LeftAloneError,
     Probe,
     Swap,
     has_kernels,
-    is_swapped,
     is_watched,
     miniature,
 )
-
-_LINEAR_FORWARD = nn.Linear.forward
 
 
 @dataclass(frozen=True)
@@ -35,14 +33,18 @@ class Loss(Swap):
     #: The setting of the model's config that holds it.
     softcap: str | None
 
-    def replace(self, owner: Any) -> Forward:
+    def relies_on(self, owner: Any) -> list[tuple[Any, str]]:
+        losses = [(loss_utils, name) for name in ("ForCausalLMLoss", "fixed_cross_entropy")]
+        return [(nn.Linear, "forward"), (F, "cross_entropy"), *losses]
+
+    def replace(self, owner: Any, is_swapped: IsSwapped) -> Forward:
         theirs, softcap = owner.forward, self.softcap
         position = list(inspect.signature(theirs).parameters).index("labels") - 1
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             labels = args[position] if position < len(args) else kwargs.get("labels")
             trains = labels is not None and self.training and torch.is_grad_enabled()
-            if not (trains and is_swapped(self, owner, theirs) and _can_fuse(self)):
+            if not (trains and is_swapped(self) and _can_fuse(self)):
                 return owner.forward(self, *args, **kwargs)
             stand_in = _StandIn(self, None if softcap is None else getattr(self.config, softcap))
             output = theirs(stand_in, *args, **kwargs)
@@ -77,13 +79,13 @@ def _only_loss(forward: Forward) -> Forward:
 
 def _objection(model: Any) -> str | None:
     head = model.lm_head
-    if type(head) is not nn.Linear or nn.Linear.forward is not _LINEAR_FORWARD:
+    if type(head) is not nn.Linear:
         return (
             f"its head is not a plain nn.Linear, but {type(head).__module__}.{type(head).__name__}"
         )
     if is_watched(head):
         return "its head has hooks"
-    if model.loss_function is not ForCausalLMLoss:
+    if model.loss_function is not loss_utils.ForCausalLMLoss:
         return "it has a loss function of its own"
     return None
 

@@ -10,11 +10,11 @@ from transformers import activations
 from opbridge import ops
 from opbridge._patching.swap import (
     Forward,
+    IsSwapped,
     LeftAloneError,
     Probe,
     Swap,
     has_kernels,
-    is_swapped,
     is_watched,
     miniature,
 )
@@ -28,13 +28,17 @@ class Norm(Swap):
     #: Whether a wider weight widens the result.
     promotes: bool
 
-    def replace(self, owner: Any) -> Forward:
-        theirs, eps, offset, promotes = owner.forward, self.eps, self.offset, self.promotes
+    def relies_on(self, owner: Any) -> list[tuple[Any, str]]:
+        return [(owner, "_norm")] if hasattr(owner, "_norm") else []
+
+    def replace(self, owner: Any, is_swapped: IsSwapped) -> Forward:
+        eps, offset, promotes = self.eps, self.offset, self.promotes
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            x, weight = args[0] if len(args) == 1 and not kwargs else None, self.weight
+            x: Any = args[0] if len(args) == 1 and not kwargs else None
+            weight = self.weight
             fits = has_kernels(x) and has_kernels(weight) and weight.shape == x.shape[-1:]
-            if not (fits and is_swapped(self, owner, theirs)):
+            if not (fits and is_swapped(self)):
                 return owner.forward(self, *args, **kwargs)
             dtype = torch.promote_types(x.dtype, weight.dtype) if promotes else x.dtype
             return ops.rms_norm(x.to(dtype), weight, getattr(self, eps), offset).to(dtype)
@@ -68,13 +72,16 @@ class GatedMlp(Swap):
     inputs: tuple[str, ...]
     activation: str
 
-    def replace(self, owner: Any) -> Forward:
-        theirs, inputs, activation_name = owner.forward, self.inputs, self.activation
+    def relies_on(self, owner: Any) -> list[tuple[Any, str]]:
+        return [(activation, "forward") for activation in _ACTIVATIONS]
+
+    def replace(self, owner: Any, is_swapped: IsSwapped) -> Forward:
+        inputs, activation_name = self.inputs, self.activation
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             activation = getattr(self, activation_name)
             fits = len(args) == 1 and not kwargs and _objection(activation) is None
-            if not (fits and is_swapped(self, owner, theirs)):
+            if not (fits and is_swapped(self)):
                 return owner.forward(self, *args, **kwargs)
             parts = [getattr(self, name)(args[0]) for name in inputs]
             gate, up = parts if len(parts) == 2 else parts[0].chunk(2, dim=-1)

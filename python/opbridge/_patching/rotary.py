@@ -1,7 +1,7 @@
 """The swap for the rotary embedding.
 
-Attention calls a global function for it, which all models of a family share. So a swapped layer runs
-the same code with that one name changed, to a new name beside the old one.
+Attention calls a global function for it, which all models of a family share. So a swapped layer
+runs the same code with that one name changed, to a new name beside the old one.
 """
 
 import inspect
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from opbridge import ops
-from opbridge._patching.swap import Forward, LeftAloneError, Probe, Swap, has_kernels, is_swapped
+from opbridge._patching.swap import Forward, IsSwapped, LeftAloneError, Probe, Swap, has_kernels
 
 _THEIRS, _OURS = "apply_rotary_pos_emb", "_opbridge_rotary_pos_emb"
 
@@ -23,15 +23,18 @@ class Rotary(Swap):
     #: Whether angles may be narrower than a head.
     is_partial: bool
 
-    def replace(self, owner: Any) -> Forward:
-        theirs = owner.forward
-        renamed = _with_name_changed(theirs)
-        home = inspect.getmodule(inspect.unwrap(theirs))
-        if not hasattr(home, _OURS):
-            setattr(home, _OURS, _rotation(home, self.is_partial))
+    def relies_on(self, owner: Any) -> list[tuple[Any, str]]:
+        return [(inspect.getmodule(owner), name) for name in (_THEIRS, "rotate_half")]
+
+    def replace(self, owner: Any, is_swapped: IsSwapped) -> Forward:
+        home = inspect.getmodule(owner)
+        if inspect.unwrap(owner.forward).__globals__ is not vars(home):
+            raise LeftAloneError("something else has replaced its forward")
+        renamed = _with_name_changed(owner.forward)
+        vars(home).setdefault(_OURS, _rotation(home, self.is_partial))
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_swapped(self, owner, theirs):
+            if is_swapped(self):
                 return renamed(self, *args, **kwargs)
             return owner.forward(self, *args, **kwargs)
 
@@ -39,8 +42,6 @@ class Rotary(Swap):
 
     def verify(self, layer: Any, theirs: Forward, ours: Forward) -> str:
         names = inspect.unwrap(theirs).__globals__
-        if names[_THEIRS] is not names[_OURS].replaced:
-            raise LeftAloneError(f"something else has replaced {_THEIRS}")
         for width in (16, 8) if self.is_partial else (16,):
             probe = Probe()
             query, key = (probe.leaf(probe.noise(2, heads, 3, 16)) for heads in (4, 2))
@@ -50,20 +51,16 @@ class Rotary(Swap):
 
 
 def _rotation(home: Any, is_partial: bool) -> Forward:
-    theirs = getattr(home, _THEIRS)
-
     def rotate(*args: Any, **kwargs: Any) -> Any:
-        fits = len(args) == 4 and not kwargs and _fits(*args, is_partial)  # type: ignore[call-arg]
-        if not (fits and home.apply_rotary_pos_emb is theirs):
+        if len(args) != 4 or kwargs or not _fits(is_partial, *args):
             return home.apply_rotary_pos_emb(*args, **kwargs)
         query, key, cos, sin = args
         return _rope(query, cos, sin), _rope(key, cos, sin)
 
-    vars(rotate)["replaced"] = theirs
     return rotate
 
 
-def _fits(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, is_partial: bool) -> bool:
+def _fits(is_partial: bool, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:
     if not all(has_kernels(x) for x in (query, key, cos, sin)):
         return False
     if (query.dim(), key.dim(), cos.dim()) != (4, 4, 3) or cos.shape != sin.shape:

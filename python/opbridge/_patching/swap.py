@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from opbridge._modes import without_autocast
 
 Forward = Callable[..., Any]
+#: Whether a layer still has its mark, and nothing that its swap relies on has been replaced.
+IsSwapped = Callable[[Any], bool]
 
 #: The attribute that a layer has while it is swapped.
 MARK = "_opbridge_patched"
@@ -24,17 +27,17 @@ class LeftAloneError(Exception):
 
 
 class Swap(abc.ABC):
+    def relies_on(self, owner: Any) -> list[tuple[Any, str]]:
+        """The functions that it stands for besides the forward of `owner`, by holder and name."""
+        return []
+
     @abc.abstractmethod
-    def replace(self, owner: Any) -> Forward:
-        """A forward for `owner`, a class. Each call uses the class's own unless ours is the same."""
+    def replace(self, owner: Any, is_swapped: IsSwapped) -> Forward:
+        """A forward for `owner`, a class. A call uses the class's own unless ours does the same."""
 
     @abc.abstractmethod
     def verify(self, layer: Any, theirs: Forward, ours: Forward) -> str:
         """The name of the op, unless it raises. It neither calls nor changes `layer` itself."""
-
-
-def is_swapped(layer: Any, owner: Any, verified: Forward) -> bool:
-    return getattr(layer, "_opbridge_patched", False) and owner.forward is verified
 
 
 def has_kernels(x: Any) -> bool:
@@ -58,9 +61,9 @@ def is_watched(layer: Any) -> bool:
     )
 
 
-def miniature(layer: nn.Module, owner: type | None = None, **parts: Any) -> Any:
-    """A layer with the class and the settings of `layer`, these parts, and no hooks."""
-    twin: Any = object.__new__(owner or type(layer))
+def miniature(layer: nn.Module, **parts: Any) -> Any:
+    """A layer with the class and the settings of `layer`, these parts and no hooks, in training."""
+    twin: Any = object.__new__(type(layer))
     nn.Module.__init__(twin)
     for name, value in vars(layer).items():
         vars(twin).setdefault(name, value)
@@ -93,7 +96,11 @@ class Probe:
         return layer
 
     def compare(self, theirs: Forward, ours: Forward, *args: Any, **kwargs: Any) -> None:
-        expected, actual = (pytree.tree_leaves(each(*args, **kwargs)) for each in (theirs, ours))
+        expected = pytree.tree_leaves(theirs(*args, **kwargs))
+        with _Witness() as witness:
+            actual = pytree.tree_leaves(ours(*args, **kwargs))
+        if not witness.saw_our_op:
+            raise LeftAloneError("its probe did not reach the op")
         _require_equal("values", expected, actual)
         upstream = [self.noise(*x.shape) for x in expected]
         expected, actual = (
@@ -101,6 +108,16 @@ class Probe:
             for each in (expected, actual)
         )
         _require_equal("gradients", expected, actual)
+
+
+class _Witness(TorchFunctionMode):
+    """A swap that fell back on its layer would pass any comparison."""
+
+    saw_our_op = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.saw_our_op |= getattr(func, "namespace", None) == "opbridge_ops"
+        return func(*args, **kwargs or {})
 
 
 def _require_equal(what: str, expected: Sequence[Tensor], actual: Sequence[Tensor]) -> None:
@@ -117,9 +134,14 @@ def _require_equal(what: str, expected: Sequence[Tensor], actual: Sequence[Tenso
 def probing() -> Iterator[None]:
     """Sets aside the caller's modes. A probe that fails in any way has verified nothing."""
     try:
-        with torch.inference_mode(False), torch.enable_grad(), without_autocast():
-            with torch.device("cpu"), torch.random.fork_rng(devices=[]):
-                yield
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            without_autocast(),
+            torch.device("cpu"),
+            torch.random.fork_rng(devices=[]),
+        ):
+            yield
     except LeftAloneError:
         raise
     except Exception as error:

@@ -180,6 +180,26 @@ void triple(Context context, In<float, 1> x, Out<float, 1> y) {
                x.numel());
 }
 
+struct Table {
+  struct Row {
+    const float* from;
+    int64_t at;
+  } rows[20];
+  int count;
+};
+
+__global__ void follow(Table table, float* y) {
+  const Table copy{table};
+  if (threadIdx.x < copy.count) y[copy.rows[threadIdx.x].at] = *copy.rows[threadIdx.x].from;
+}
+
+void mirror(Context context, In<float, 1> x, Out<float, 1> y) {
+  Table table{.count = 20};
+  for (int i = 0; i < table.count; ++i) table.rows[i] = {x.data() + i, table.count - 1 - i};
+  cuda::launch(context, follow, {1, 32}, table, y.data());
+}
+
+OPBRIDGE_EXPORT_CUDA(mirror, "(x: float32[20]) -> (y: float32[20])");
 OPBRIDGE_EXPORT_CUDA(launches, "(x: float32[N]) -> (y: zeros float32[12])");
 OPBRIDGE_EXPORT_CUDA(variables, "(x: float32[1]) -> (y: float32[2])");
 OPBRIDGE_EXPORT_CUDA(grid, "(x: float32[A, B, C, D, E, F]) -> (numbers: int64[A, B, C, D, E, F])");
