@@ -7,8 +7,11 @@ namespace {
 
 /// Up to this many rows, copying b costs more than reading it where it lies.
 constexpr std::int64_t kFewRows = 12;
-/// A task's columns, unless it has a copy of `a` to make the most of.
 constexpr std::int64_t kTaskColumns = 64;
+/// For a task that must make the most of `a`, having copied it or fetched it from memory.
+constexpr std::int64_t kWideTaskColumns = 640;
+/// From this depth, a task's rows of `a` have left every cache before the next task wants them.
+constexpr std::int64_t kLongSum = 8192;
 /// How much of `a` a task keeps in the second-level cache.
 constexpr std::int64_t kBlockFloats = 128 * 1024;
 constexpr std::int64_t kMostRows = 516;
@@ -91,7 +94,7 @@ class BlockedProduct {
   /// Threads divide the longer side, so that each reads only its part of the larger operand.
   [[nodiscard]] Blocking choose_blocking() const {
     const std::int64_t sharers = divide_up(workers_, p_.batch);
-    const std::int64_t widest = packs_a_ ? 8 * kTaskColumns : kTaskColumns;
+    const std::int64_t widest = packs_a_ || p_.k >= kLongSum ? kWideTaskColumns : kTaskColumns;
     const std::int64_t tallest = packed_ != nullptr && has_short_sums(p_) ? 48 : kMostRows;
     std::int64_t down = divide_up(p_.m, std::min(kBlockFloats / depth_, tallest));
     std::int64_t across = divide_up(p_.n, widest);
@@ -167,6 +170,23 @@ class BlockedProduct {
                          scratch);
     product.b = scratch;
     product.b_stride = round_up(product.columns, routines_.lanes);
+    product.scattered = next_panel(block, k, column);
+  }
+
+  [[nodiscard]] Runs next_panel(const Block& block, std::int64_t k, std::int64_t column) const {
+    const Matrix& b = *plain_;
+    column += routines_.panel_width;
+    if (column >= block.column + block.columns) {
+      k = k + depth_ < p_.k ? k + depth_ : 0;
+      if (k > 0) column = block.column;
+    }
+    if (column >= p_.n) return {};
+    const float* data =
+        b.data + block.batch * b.batch_stride + k * b.row_stride + column * b.column_stride;
+    const std::int64_t depth = std::min(depth_, p_.k - k);
+    const std::int64_t width = std::min(routines_.panel_width, p_.n - column);
+    if (b.column_stride == 1) return {data, depth, width, b.row_stride};
+    return b.row_stride == 1 ? Runs{data, width, depth, b.column_stride} : Runs{};
   }
 
   const Machine& machine_;

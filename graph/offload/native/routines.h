@@ -11,6 +11,12 @@ namespace opbridge::cpu {
 /// How many rows of a product stay in registers, at every level.
 inline constexpr int kTileRows = 6;
 
+/// `count` runs of `length` floats, `stride` floats apart.
+struct Runs {
+  const float* data = nullptr;
+  std::int64_t count = 0, length = 0, stride = 0;
+};
+
 /// c = epilogue(a * b), where b is at most one panel wide. Strides count elements.
 struct PanelProduct {
   std::int64_t rows = 0;
@@ -40,6 +46,8 @@ struct PanelProduct {
   /// Memory to draw into the cache meanwhile: the weights that come next.
   const float* upcoming = nullptr;
   std::int64_t upcoming_count = 0;
+  /// The same for the piece of an operand that is copied next, which would wait for each run.
+  Runs scattered;
 };
 
 /// A piece of a matrix, to be copied into the order in which a product reads it.

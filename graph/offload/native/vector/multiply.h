@@ -99,6 +99,28 @@ OPBRIDGE_SIMD_INLINE void prefetch_patch(const float* data, std::int64_t rows, s
   }
 }
 
+/// Draws runs into the second-level cache, a few lines at each turn.
+class Trickle {
+ public:
+  Trickle(const Runs& runs, std::int64_t turns) : runs_(runs) {
+    if (runs.count > 0) each_ = (runs.count * ((runs.length + 15) / 16) + turns - 1) / turns;
+  }
+
+  OPBRIDGE_SIMD_INLINE void take_turn() {
+    for (std::int64_t left = each_; left > 0 && run_ < runs_.count; --left) {
+      __builtin_prefetch(runs_.data + run_ * runs_.stride + at_, 0, 2);
+      at_ += 16;
+      if (at_ < runs_.length) continue;
+      at_ = 0;
+      ++run_;
+    }
+  }
+
+ private:
+  Runs runs_;
+  std::int64_t each_ = 0, run_ = 0, at_ = 0;
+};
+
 inline void multiply(const PanelProduct& p) {
   const TileFunction* functions = tile_functions((p.columns + kLanes - 1) / kLanes);
   const bool is_ragged = p.columns % kLanes != 0;
@@ -111,7 +133,9 @@ inline void multiply(const PanelProduct& p) {
   }
 
   Epilogue epilogue = p.epilogue;
+  Trickle trickle(p.scattered, (p.rows + kTileRows - 1) / kTileRows);
   for (std::int64_t row = 0; row < p.rows;) {
+    trickle.take_turn();
     // A tile of one or two rows waits for its loads, so the last two tiles share evenly.
     const std::int64_t left = p.rows - row;
     const std::int64_t rows =
