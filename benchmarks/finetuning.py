@@ -96,7 +96,7 @@ def whole_steps(model: Any, device: str, compiles: bool) -> None:
         )
     gradients = sum(parameter.nbytes for parameter in model.parameters())
     peaks = {name: (peak_bytes(step, device) - gradients) / 2**20 for name, step in steps.items()}
-    times = compare(steps, rounds=3 if device == "cpu" else 9, synchronize=synchronizer(device))
+    times = compare(steps, rounds=5 if device == "cpu" else 9, synchronize=synchronizer(device))
     print_table(
         f"A step of SmolLM2-135M on {tokens.numel()} tokens, {device}",
         ["Model", "Time (ms)", "Speed-up", "Memory (MiB)"],

@@ -44,10 +44,13 @@ def compare(
 
     ``rest`` comes before each turn, and can wait until the last one's threads stop spinning.
     """
-    calls = {}
+    calls, is_slow = {}, {}
     for name, work in contestants.items():
         work()
-        estimate = _seconds_per_call(work, 3, synchronize)
+        estimate = _seconds_per_call(work, 1, synchronize)
+        is_slow[name] = estimate > 0.5
+        if not is_slow[name]:
+            estimate = _seconds_per_call(work, 3, synchronize)
         calls[name] = max(1, round(round_seconds / estimate))
     samples: dict[str, list[float]] = {name: [] for name in contestants}
     gc.collect()
@@ -56,7 +59,8 @@ def compare(
         for _ in range(rounds):
             for name, work in contestants.items():
                 rest()
-                work()  # Takes the caches back from the contestant before.
+                if not is_slow[name]:
+                    work()  # Takes the caches back from the contestant before.
                 samples[name].append(_seconds_per_call(work, calls[name], synchronize))
     finally:
         gc.enable()

@@ -12,20 +12,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from types import ModuleType
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.profiler import ProfilerActivity
 
 from bundled_ops import find_liger, rms_norm, rope, swiglu
 from harness import Work, compare, pin_allocator, print_machine, print_table
 from opbridge import ops
-
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from llama import AdamW, Optimizer
+from opbridge.optim import AdamW
 
 DTYPE = torch.bfloat16
 LEARNING_RATE = 3e-4
@@ -74,7 +72,7 @@ def recipes(liger: ModuleType | None) -> Iterator[tuple[str, Recipe]]:
         rms_norm=ops.rms_norm,
         swiglu=ops.swiglu,
         rope=lambda q, k, *by: (ops.rope(q, *by), ops.rope(k, *by)),
-        loss=lambda x, head, y: ops.cross_entropy(F.linear(x, head), y),
+        loss=ops.linear_cross_entropy,
         optimizer=AdamW,
     )
     yield "eager", Recipe()

@@ -1,84 +1,100 @@
-"""Fine-tunes a pretrained Hugging Face model with its layers swapped for opbridge's ops.
+"""Fine-tunes a pretrained model as it is and after opbridge.patch, and plots the two side by side.
 
-It needs `pip install transformers`, and downloads the model (270 MB) on the first run.
+It needs `pip install transformers matplotlib`, and downloads the model (270 MB) on the first run.
 """
 
 import argparse
+import multiprocessing
+import resource
+import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from matplotlib.figure import Figure
+from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.models.llama import modeling_llama
 
-from llama import OPBRIDGE, PYTORCH, Ops, reference_manual
-from opbridge import ops
-
-
-class RMSNorm(nn.Module):
-    def __init__(self, original: Any) -> None:
-        super().__init__()
-        self.weight, self.eps = original.weight, original.variance_epsilon
-
-    def forward(self, x: Tensor) -> Tensor:
-        return OPBRIDGE.rms_norm(x, self.weight, self.eps)
+import opbridge
+from llama import reference_manual
 
 
-class MLP(nn.Module):
-    def __init__(self, original: Any) -> None:
-        super().__init__()
-        self.gate_proj, self.up_proj = original.gate_proj, original.up_proj
-        self.down_proj = original.down_proj
-
-    def forward(self, x: Tensor) -> Any:
-        return self.down_proj(ops.swiglu(self.gate_proj(x), self.up_proj(x)))
+@dataclass
+class Run:
+    losses: list[float]
+    tokens_per_second: float
+    peak_gigabytes: float
 
 
-def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """The angles are [B, T, D], where B is 1 unless each sequence has its own position ids."""
-    return ops.rope(query, cos, sin), ops.rope(key, cos, sin)
+def batches(options: argparse.Namespace) -> Tensor:
+    """Passages of Python's reference manual, the same ones on every call."""
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    text = torch.tensor(tokenizer(reference_manual(), verbose=False)["input_ids"])
+    passages = text.unfold(0, options.length, 1)
+    random = torch.Generator().manual_seed(0)
+    chosen = torch.randint(len(passages), (options.steps, options.batch), generator=random)
+    return passages[chosen].to(options.device)
 
 
-def swap_layers(model: Any) -> None:
-    """Parameters keep their names, so checkpoints stay interchangeable."""
-    replacements = {modeling_llama.LlamaRMSNorm: RMSNorm, modeling_llama.LlamaMLP: MLP}
-    for name, module in list(model.named_modules()):
-        if type(module) in replacements:
-            model.set_submodule(name, replacements[type(module)](module))
-    vars(modeling_llama)["apply_rotary_pos_emb"] = rotate
+def finetune(options: argparse.Namespace, is_patched: bool) -> Run:
+    model: Any = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    model.to(options.device).train()
+    if is_patched:
+        print(opbridge.patch(model), flush=True)  # The one line.
+    optimizer = (opbridge if is_patched else torch).optim.AdamW(model.parameters(), lr=5e-5)
 
-
-def finetune(name: str, model: Any, chosen: Ops, batches: Tensor) -> None:
-    optimizer = chosen.optimizer(model.parameters(), 5e-5)
-    losses = []
-    start = time.perf_counter()
-    for tokens in batches:
-        logits = model(tokens[:, :-1], use_cache=False).logits
-        loss = chosen.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+    losses, seconds = [], []
+    for tokens in batches(options):
+        start = time.perf_counter()
+        loss = model(tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(f"{loss.item():.4f}")
-    seconds = (time.perf_counter() - start) / len(batches)
-    print(f"{name:10}{seconds:6.2f} s a step, losses:", *losses)
+        losses.append(loss.item())
+        seconds.append(time.perf_counter() - start)
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = torch.cuda.max_memory_allocated() if options.device == "cuda" else resident
+    return Run(losses, options.batch * options.length / statistics.median(seconds), peak / 1e9)
+
+
+def plot(runs: dict[str, Run], path: Path) -> None:
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
+    loss, speed, memory = figure.subplots(1, 3, width_ratios=[2, 1, 1])
+    for (name, run), style in zip(runs.items(), ["-", "--"], strict=True):
+        loss.plot(run.losses, style, label=name)
+        speed.bar_label(speed.bar(name, run.tokens_per_second), fmt="%.0f")
+        memory.bar_label(memory.bar(name, run.peak_gigabytes), fmt="%.2f")
+    loss.set(title="Loss", xlabel="Step")
+    loss.legend()
+    speed.set(title="Tokens a second")
+    memory.set(title="Peak memory (GB)")
+    figure.savefig(path)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="any LLaMA")
-    parser.add_argument("--steps", type=int, default=5)
-    arguments = parser.parse_args()
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--steps", type=int, default=50)
+    parser.add_argument("--batch", type=int, default=2)
+    parser.add_argument("--length", type=int, default=256)
+    parser.add_argument("--plot", type=Path, default=Path("finetune_smollm.png"))
+    options = parser.parse_args()
 
-    shape = (arguments.steps, 2, 65)
-    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    count = torch.Size(shape).numel()
-    tokens = tokenizer(reference_manual(), truncation=True, max_length=count)["input_ids"]
-    for name, chosen in [("PyTorch", PYTORCH), ("opbridge", OPBRIDGE)]:
-        model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-        if chosen is OPBRIDGE:
-            swap_layers(model)
-        finetune(name, model, chosen, torch.tensor(tokens).view(shape))
+    runs = {}
+    for name in "plain", "patched":
+        # A process for each, so that each has its own peak of memory.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            runs[name] = run = pool.submit(finetune, options, name == "patched").result()
+        figures = f"{run.tokens_per_second:.0f} tokens/s, {run.peak_gigabytes:.2f} GB"
+        print(f"{name}: {figures}, losses:", *(f"{x:.4f}" for x in run.losses), flush=True)
+    pairs = zip(runs["plain"].losses, runs["patched"].losses, strict=True)
+    print(f"The losses differ by at most {max(abs(a - b) for a, b in pairs):.1e}.")
+    plot(runs, options.plot)
+    print(f"The plot is in {options.plot}.")
 
 
 if __name__ == "__main__":

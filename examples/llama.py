@@ -3,7 +3,6 @@
 import pydoc_data.topics
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -14,37 +13,13 @@ import opbridge
 VOCABULARY = 256
 
 
-class Optimizer(Protocol):
-    def step(self) -> object: ...
-    def zero_grad(self) -> None: ...
-
-
-class AdamW:
-    """torch.optim.AdamW with its default settings, in one kernel per parameter."""
-
-    def __init__(self, parameters: Iterable[nn.Parameter], lr: float) -> None:
-        self.state = [(p, torch.zeros_like(p), torch.zeros_like(p)) for p in parameters]
-        self.lr = lr
-        self.steps = 0
-
-    @torch.no_grad()
-    def step(self) -> None:
-        self.steps += 1
-        for parameter, mean, variance in self.state:
-            opbridge.ops.adamw_step_(parameter, parameter.grad, mean, variance, self.steps, self.lr)
-
-    def zero_grad(self) -> None:
-        for parameter, _, _ in self.state:
-            parameter.grad = None
-
-
 @dataclass(frozen=True)
 class Ops:
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     swiglu: Callable[[Tensor, Tensor], Tensor]
     rope: Callable[[Tensor, Tensor, Tensor], Tensor]
     cross_entropy: Callable[[Tensor, Tensor], Tensor]
-    optimizer: Callable[[Iterable[nn.Parameter], float], Optimizer]
+    optimizer: Callable[[Iterable[nn.Parameter], float], torch.optim.Optimizer]
 
 
 def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -64,7 +39,7 @@ OPBRIDGE = Ops(
     swiglu=opbridge.ops.swiglu,
     rope=opbridge.ops.rope,
     cross_entropy=opbridge.ops.cross_entropy,
-    optimizer=AdamW,
+    optimizer=opbridge.optim.AdamW,
 )
 
 

@@ -39,7 +39,7 @@ class Suite:
 
 # Each suite leaves out the paths of those before it, so the last one is everything else.
 SUITES = [
-    Suite("kernels", ["tests/library", "tests/bridge"], 150),
+    Suite("kernels", ["tests/library", "tests/bridge", "tests/patching"], 150),
     Suite(
         "graphs",
         [
@@ -119,6 +119,8 @@ def plan(gpu: Gpu) -> dict[str, list[Step]]:
         "benchmarks": [
             benchmark_step("time-calls", 60, "calls.py", cuda),
             benchmark_step("time-kernels", 240, "bundled_ops.py", cuda, "--dtypes=bfloat16"),
+            benchmark_step("time-head", 180, "loss_head.py", cuda),
+            benchmark_step("time-patch", 120, "finetuning.py", cuda, "--random", "--no-compile"),
             benchmark_step("time-graphs", 240, "cuda_graphs.py"),
             benchmark_step("time-llama", 360, "llama_step.py", cuda),
         ],

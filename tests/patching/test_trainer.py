@@ -83,6 +83,8 @@ def test_the_trainers_mixed_precision_keeps_the_patch(tmp_path):
 def test_the_trainer_with_our_backend(tmp_path):
     torch.compiler.reset()
     patched, plain = make_pair(num_hidden_layers=1)
+    with pytest.raises(ValueError, match="not a valid DynamoBackend"):
+        train(plain, tmp_path, False, torch_compile_backend="opbridge")
     patched.compile(backend="opbridge")
     expected = train(plain, tmp_path, False)
     assert train(patched, tmp_path, True) == pytest.approx(expected, rel=1e-3)

@@ -1,12 +1,10 @@
 """The examples, and every Python block of the README and the manual, run as written."""
 
-import importlib
 import re
 import subprocess
 import sys
 
 import pytest
-import torch
 
 from support import ROOT, run_python
 
@@ -51,31 +49,15 @@ def test_a_bundle_generates_eagers_text():
     assert len(ours.split()) > 10
 
 
-def test_fine_tuning_a_pretrained_model():
+def test_fine_tuning_a_pretrained_model(tmp_path):
     download_or_skip("HuggingFaceTB/SmolLM2-135M-Instruct")
-    output = run_example("finetune_smollm.py", "--steps", "2")
+    options = "--steps=2", "--length=16", f"--plot={tmp_path / 'run.png'}"
+    output = run_example("finetune_smollm.py", *options)
     plain, ours = ([*map(float, row.split())] for row in re.findall(r"losses: (.*)", output))
     assert len(ours) == 2
     assert ours == pytest.approx(plain, abs=2e-3)
-
-
-def test_the_swapped_layers_follow_the_positions_of_each_row(monkeypatch):
-    transformers = pytest.importorskip("transformers")
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    example = importlib.import_module("finetune_smollm")
-    sizes = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-    config = transformers.LlamaConfig(**sizes, num_attention_heads=2, initializer_range=0.5)
-    model = transformers.LlamaForCausalLM(config)
-    tokens, positions = torch.randint(16, (2, 4)), torch.tensor([[0, 1, 2, 3], [0, 3, 7, 20]])
-
-    def run():
-        return model(tokens, torch.ones_like(tokens), position_ids=positions).logits
-
-    expected = run()
-    original = example.modeling_llama.apply_rotary_pos_emb
-    monkeypatch.setattr(example.modeling_llama, "apply_rotary_pos_emb", original)  # To restore it.
-    example.swap_layers(model)
-    torch.testing.assert_close(run(), expected, rtol=1e-4, atol=1e-4)
+    assert "left alone" not in output
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_readme_shows_the_example():

@@ -75,7 +75,7 @@ def test_steps_keep_their_order_however_they_are_named(check, plan):
 
     assert names() == (
         "build kernels graphs captures environments other-tests "
-        "time-calls time-kernels time-graphs time-llama memcheck racecheck"
+        "time-calls time-kernels time-head time-patch time-graphs time-llama memcheck racecheck"
     )
     assert names("sanitizer", "time-llama", "build") == "build time-llama memcheck racecheck"
 
