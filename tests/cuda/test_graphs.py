@@ -6,7 +6,9 @@ import pickle
 import shutil
 import struct
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,23 +18,31 @@ from support import ROOT, built_module, fresh_namespace, needs_cuda
 from support.graphs import PACKED, Graph, blob_bytes, sized, u64, write_files
 
 CPU, GPU = 1, 2
+FORMS = ["ptx", "cubin", "fatbin"]
+
+
+def device_code(form: str) -> bytes:
+    if shutil.which("nvcc") is None:
+        pytest.skip("no nvcc")
+    capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else (8, 0)
+    command = ["nvcc", f"-{form}", "-arch=sm_{}{}".format(*capability)]
+    spills = "-Xptxas=--warn-on-spills,--warning-as-error"
+    # Not a pipe: nvcc reads its PTX back to check it, and would wait for ever.
+    with tempfile.TemporaryDirectory() as folder:
+        image = Path(folder, f"scale.{form}")
+        subprocess.run([*command, spills, ROOT / "tests/cuda/scale.cu", "-o", image], check=True)
+        return image.read_bytes()
 
 
 @functools.cache
 def cuda_record(form):
-    if shutil.which("nvcc") is None:
-        pytest.skip("no nvcc")
-    capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else (8, 0)
-    command = ["nvcc", f"-{form}", "-arch=sm_{}{}".format(*capability), "-o", "/dev/stdout"]
-    spills = "-Xptxas=--warn-on-spills,--warning-as-error"
-    image = subprocess.check_output([*command, spills, ROOT / "tests/cuda/scale.cu"])
     types = b"".join(struct.pack("<BBH", *kind, 1) for kind in [(3, 64), (3, 64), (2, 32), (0, 32)])
     tags = u64(3) + b"".join(
         map(sized, [b"blockIdx.x", b"threadIdx.y", b"tir.use_dyn_shared_memory"])
     )
     function = sized(b"scale") + sized(b"") + u64(4) + types + tags
     kind = b"ptx" if form == "ptx" else b"cubin"
-    return sized(b"cuda") + sized(kind) + u64(1) + function + sized(image)
+    return sized(b"cuda") + sized(kind) + u64(1) + function + sized(device_code(form))
 
 
 @pytest.fixture
@@ -75,9 +85,10 @@ def is_all(tensor, value):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
-def test_with_no_gpu_the_file_is_named(export):
+@pytest.mark.parametrize("form", FORMS)
+def test_with_no_gpu_the_file_is_named(export, form):
     with pytest.raises(RuntimeError, match=r"\.so: it was built for CUDA, but PyTorch sees no GPU"):
-        opbridge.load_graph(export(*two_outputs(), form="cubin"))
+        opbridge.load_graph(export(*two_outputs(), form=form))
 
 
 def test_a_graph_for_the_cpu_cannot_be_a_cuda_graph(tmp_path):
@@ -89,7 +100,7 @@ def test_a_graph_for_the_cpu_cannot_be_a_cuda_graph(tmp_path):
 
 @needs_cuda
 class TestOnAGpu:
-    @pytest.mark.parametrize("form", ["ptx", "cubin", "fatbin"])
+    @pytest.mark.parametrize("form", FORMS)
     def test_each_form_of_code_in_a_graph_and_as_an_op(self, export, form):
         library = export(*two_outputs(), form=form)
         x = torch.arange(1001.0, device="cuda")[1:]
