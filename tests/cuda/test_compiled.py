@@ -71,7 +71,7 @@ class TestOnAGpu:
     def test_every_tiling(self, symbolic):
         inputs = [randn(*shape) for _, shape in TILINGS.values()]
         net = compile_traced(trace(every_tiling, *inputs, symbolic=symbolic))
-        assert_near(net(*inputs), torch.utils._pytree.tree_leaves(every_tiling(*inputs)))
+        assert_near(net(*inputs), every_tiling(*inputs))
 
     @pytest.mark.parametrize("freeze", [False, True])
     def test_shapes_inputs_and_weights_may_change(self, cuda_graph, freeze):
