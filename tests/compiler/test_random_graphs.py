@@ -11,6 +11,8 @@ from support.cuda_emulator import check_cuda_kernels, needs_nvrtc
 from support.random_graphs import random_graph
 from support.random_indexing import random_indexing
 
+aten = torch.ops.aten
+
 PASSES = [
     "dead_code",
     "fold_constants",
@@ -71,6 +73,15 @@ def traced_for(kind, run, inputs, symbolic=False):
     return trace(run, *inputs, symbolic=symbolic)
 
 
+def for_any_strides(traced: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """A traced view may not fit the real tensor: PyTorch 2.11 traces `zero` as contiguous."""
+    for node in traced.graph.nodes:
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
+    traced.recompile()
+    return traced
+
+
 def assert_near(got, wanted, label):
     scale = max(1.0, wanted.double().abs().max().item()) if wanted.numel() else 1.0
     torch.testing.assert_close(
@@ -84,7 +95,7 @@ def check(seeds, kind="arithmetic", symbolic=False, device="cpu"):
     net = compile_traced(traced_for(kind, run, inputs, symbolic))
     if kind == "writes":
         # About once in 100, torch.func.functionalize loses a write to a view.
-        run = traced_for(kind, run, inputs)
+        run = for_any_strides(traced_for(kind, run, inputs))
     for at, (got, wanted) in enumerate(zip(net(*inputs), run(*copies), strict=True)):
         assert_near(got, wanted, f"seed {seeds[at // 8]}, output {at % 8}")
     for at, (got, wanted) in enumerate(zip(inputs, copies, strict=True)):
