@@ -3,6 +3,7 @@
 import collections
 import itertools
 import re
+from collections.abc import Callable, Iterable
 
 import pytest
 import torch
@@ -101,6 +102,17 @@ def assert_same(got, wanted, label):
         )
 
 
+def check_each(check: Callable[..., None], *columns: Iterable[object]) -> None:
+    """Names every row that fails, so that one op's fault hides no other's."""
+    faults = []
+    for row in zip(*columns, strict=True):
+        try:
+            check(*row)
+        except AssertionError as fault:
+            faults.append(str(fault))
+    assert not faults, "\n\n".join(faults)
+
+
 @pytest.mark.parametrize("part", range(8))
 def test_samples_match_pytorch(part, device, monkeypatch):
     monkeypatch.setenv("OPBRIDGE_SKIP_PASSES", "fold_constants")
@@ -111,8 +123,7 @@ def test_samples_match_pytorch(part, device, monkeypatch):
     net = compile_traced(trace(run, *tensors))
     got, wanted = net(*tensors), run(*tensors)
 
-    for one, other, label in zip(got, wanted, labels, strict=True):
-        assert_same(one, other, label)
+    check_each(assert_same, got, wanted, labels)
     fused = collections.Counter(
         sampled_as(op) for step in steps(net) for op in step.partition(": ")[2].split(", ")
     )
@@ -150,15 +161,16 @@ def test_special_values_match_pytorch(dtype, device):
     def run(x):
         return [op(x) for op in ops] + [op(x, x[:, None]) for op in pairs]
 
-    got = compile_traced(trace(run, x))(x)
-    for op, one, other in zip(ops + pairs, got, run(x), strict=True):
+    def compare(op: object, one: torch.Tensor, other: torch.Tensor) -> None:
         tolerances = {
             "rtol": 5 * torch.finfo(dtype).eps,
             "atol": 3e-45 if dtype.itemsize == 4 else 0,
         }
         torch.testing.assert_close(
-            one, other, equal_nan=True, msg=lambda m, op=op: f"{op}: {m}", **tolerances
+            one, other, equal_nan=True, msg=lambda m: f"{op}: {m}", **tolerances
         )
+
+    check_each(compare, ops + pairs, compile_traced(trace(run, x))(x), run(x))
 
 
 def test_promotion_follows_pytorch(device):
