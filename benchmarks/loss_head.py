@@ -83,7 +83,7 @@ def bare_matmuls(hidden: Tensor, weight: Tensor) -> Sequence[Tensor]:
 
 def error_of(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     pairs = zip(actual, expected, strict=True)
-    return max(((ours - exact).norm() / exact.norm()).item() for ours, exact in pairs)
+    return max(float((ours - exact).norm() / exact.norm()) for ours, exact in pairs)
 
 
 def measure(losses: dict[str, Loss], shape: Sequence[int], device: str) -> Iterator[list[object]]:

@@ -21,8 +21,8 @@ import opbridge
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
-def load_model() -> Any:
-    model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+def load_model(name: str = MODEL) -> Any:
+    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     return model.eval()
 
 
@@ -52,10 +52,11 @@ def generate(step: Callable[..., Tensor], prompt: Sequence[int], count: int) -> 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--prompt", default="Gravity is")
     parser.add_argument("--tokens", type=int, default=40)
     options = parser.parse_args()
-    tokenizer, model = AutoTokenizer.from_pretrained(MODEL), load_model()
+    tokenizer, model = AutoTokenizer.from_pretrained(options.model), load_model(options.model)
     prompt = tokenizer.encode(options.prompt)
     length = len(prompt) + options.tokens
 

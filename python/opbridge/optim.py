@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 import opbridge
 from opbridge._group_settings import GroupSettings, LiveGroup, is_capturing
@@ -43,7 +44,7 @@ class AdamW(torch.optim.AdamW):
             if group["capturable"] and not isinstance(group, LiveGroup):
                 self.param_groups[at] = LiveGroup(group)
 
-    @torch._disable_dynamo  # type: ignore[untyped-decorator]
+    @_disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()

@@ -1,5 +1,6 @@
 """The examples, and every Python block of the README and the manual, run as written."""
 
+import os
 import re
 import subprocess
 import sys
@@ -33,25 +34,32 @@ def test_the_force_field_learns(tmp_path):
     assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
 
 
-def download_or_skip(model):
-    hub = pytest.importorskip("huggingface_hub")
+@pytest.fixture(scope="module")
+def smollm(tmp_path_factory):
+    """The real model's first layers, since its other ones would only take time."""
+    transformers = pytest.importorskip("transformers")
+    name, folder = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path_factory.mktemp("smollm")
+    if os.environ.get("OPBRIDGE_TEST_PRETRAINED"):
+        return name
     try:
-        hub.hf_hub_download(model, "model.safetensors")
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=3)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
-def test_a_bundle_generates_eagers_text():
-    download_or_skip("HuggingFaceTB/SmolLM2-135M")
-    output = run_example("generate_text.py", "--tokens", "20")
+def test_a_bundle_generates_eagers_text(smollm):
+    output = run_example("generate_text.py", "--tokens", "20", "--model", smollm)
     ours, eager = re.findall(r"tokens/s: (.*)", output)
     assert ours == eager
-    assert len(ours.split()) > 10
+    assert len(ours) > len("'Gravity is'") + 20
 
 
-def test_fine_tuning_a_pretrained_model(tmp_path):
-    download_or_skip("HuggingFaceTB/SmolLM2-135M-Instruct")
-    options = "--steps=2", "--length=16", f"--plot={tmp_path / 'run.png'}"
+def test_fine_tuning_a_pretrained_model(smollm, tmp_path):
+    options = f"--model={smollm}", "--steps=2", "--length=16", f"--plot={tmp_path / 'run.png'}"
     output = run_example("finetune_smollm.py", *options)
     plain, ours = ([*map(float, row.split())] for row in re.findall(r"losses: (.*)", output))
     assert len(ours) == 2

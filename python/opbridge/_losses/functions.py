@@ -17,16 +17,16 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """As ``F.cross_entropy``, but the classes are the last axis of ``logits``."""
-    loss: Tensor
-    if reduction == "none":
-        loss = opbridge.ops.cross_entropy_rows(logits, target, ignore_index, label_smoothing)
-    elif reduction in ("mean", "sum"):
-        loss = opbridge.ops._cross_entropy(logits, target, ignore_index, reduction, label_smoothing)
-    else:
+    if reduction not in ("mean", "sum", "none"):
         raise RuntimeError(
             f"opbridge_ops::cross_entropy: 'reduction' is {reduction!r}. "
             "Give 'mean', 'sum' or 'none'."
         )
+    loss: Tensor = (
+        opbridge.ops.cross_entropy_rows(logits, target, ignore_index, label_smoothing)
+        if reduction == "none"
+        else opbridge.ops._cross_entropy(logits, target, ignore_index, reduction, label_smoothing)
+    )
     return loss
 
 

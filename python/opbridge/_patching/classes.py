@@ -27,7 +27,7 @@ _Functions = tuple[tuple[Any, str, Any], ...]
 class _Origin:
     """Of one of our subclasses."""
 
-    base: type[nn.Module]
+    base: type
     swap: Swap
     theirs: Forward
 
@@ -81,7 +81,7 @@ def _swap(layer: nn.Module, loss: bool) -> str:
     return op
 
 
-def _subclass_for(base: type[nn.Module], owner: type) -> type[nn.Module]:
+def _subclass_for(base: type, owner: type) -> type:
     """`owner` is the class from which `base` has its forward."""
     if (swap := swap_for(owner)) is None:
         is_derived = any(map(swap_for, owner.__mro__))
@@ -91,7 +91,7 @@ def _subclass_for(base: type[nn.Module], owner: type) -> type[nn.Module]:
 
 
 @functools.cache
-def _subclass(base: type[nn.Module], swap: Swap, functions: _Functions) -> type[nn.Module]:
+def _subclass(base: type, swap: Swap, functions: _Functions) -> type:
     def is_swapped(layer: Any) -> bool:
         for holder, name, function in functions:
             if getattr(holder, name) is not function:
@@ -114,13 +114,14 @@ def _reduce(layer: Any, protocol: int) -> Any:
     return unpickle, (layer._origin_of_patch.base,), layer.__getstate__()
 
 
-def unpickle(base: type[nn.Module]) -> nn.Module:
+def unpickle(base: type) -> nn.Module:
     """Pickles name this function."""
-    return object.__new__(_awaiting_state(base))
+    layer: nn.Module = object.__new__(_awaiting_state(base))
+    return layer
 
 
 @functools.cache
-def _awaiting_state(base: type[nn.Module]) -> type[nn.Module]:
+def _awaiting_state(base: type) -> type:
     def set_state(layer: nn.Module, state: dict[str, Any]) -> None:
         layer.__class__ = base
         layer.__setstate__(state)
