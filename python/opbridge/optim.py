@@ -20,12 +20,10 @@ _MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 class AdamW(torch.optim.AdamW):
     """``torch.optim.AdamW``, with its arguments and its state dict, for the CPU and CUDA.
 
-    ``foreach`` and ``fused`` change nothing. With ``capturable=True``, a step that was captured in
-    a CUDA graph goes on counting, and follows later changes to ``lr`` and the other settings.
+    With ``fused=True``, as in PyTorch, a ``GradScaler`` does not wait for the GPU. With
+    ``capturable=True``, a step that was captured in a CUDA graph goes on counting, and follows
+    later changes to ``lr`` and the other settings.
     """
-
-    #: GradScaler then leaves its scale and its verdict in attributes, and does not wait for them.
-    _step_supports_amp_scaling = True
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -37,8 +35,7 @@ class AdamW(torch.optim.AdamW):
 
     def _adopt_groups(self) -> None:
         for at, group in enumerate(self.param_groups):
-            if group["differentiable"]:
-                raise ValueError(f"{_NAME}: it is not differentiable. Use torch.optim.AdamW.")
+            _check_settings(group)
             # A state dict from an optimizer that was not capturable does not take that away.
             group["capturable"] = group["capturable"] or self.defaults["capturable"]
             if group["capturable"] and not isinstance(group, LiveGroup):
@@ -70,6 +67,7 @@ class AdamW(torch.optim.AdamW):
             for param, state in zip(params, states, strict=True)
         ]
         stored, grads, *moments = map(list, zip(*rows, strict=True))
+        # A GradScaler leaves these for a fused optimizer.
         scale, skip = (getattr(self, name, None) for name in ("grad_scale", "found_inf"))
         if scale is not None:
             torch._foreach_div_(grads, _on_device(scale, settings))
@@ -100,9 +98,23 @@ class AdamW(torch.optim.AdamW):
         return state
 
 
+def _check_settings(group: dict[str, Any]) -> None:
+    if group["differentiable"]:
+        raise ValueError(f"{_NAME}: it is not differentiable. Use torch.optim.AdamW.")
+    if not group["decoupled_weight_decay"]:
+        raise ValueError(f"{_NAME}: its weight decay is always decoupled. Use torch.optim.Adam.")
+    if not all(isinstance(beta, Tensor) or 0 <= beta < 1 for beta in group["betas"]):
+        raise ValueError(f"{_NAME}: betas is {group['betas']}, but each must be in [0, 1).")
+
+
 def _batches_of(group: dict[str, Any]) -> list[list[Tensor]]:
-    """The parameters that have gradients, by device and dtype."""
+    """The parameters that have gradients, by device and dtype.
+
+    As in PyTorch, a tied weight that is listed twice takes two steps, so the second comes later.
+    """
+    _check_settings(group)
     batches = collections.defaultdict(list)
+    times_seen: collections.Counter[int] = collections.Counter()
     for param in group["params"]:
         if param.grad is None:
             continue
@@ -111,7 +123,9 @@ def _batches_of(group: dict[str, Any]) -> list[list[Tensor]]:
                 f"{_NAME}: it takes dense gradients on the CPU and CUDA, but one is "
                 f"{param.grad.layout} on {param.device}. Use another optimizer for it."
             )
-        batches[param.device, param.dtype].append(param)
+        place = getattr(param, "_local_tensor", param).data_ptr() or id(param)
+        times_seen[place] += 1
+        batches[param.device, param.dtype, times_seen[place]].append(param)
     return list(batches.values())
 
 

@@ -103,9 +103,12 @@ def test_a_scheduler_of_the_rate_and_the_momentum(device):
     step_both(pair, 5, [lr_scheduler.OneCycleLR(each, 0.2, total_steps=8) for each in pair])
 
 
+@pytest.mark.parametrize("fused", [None, True])
 @pytest.mark.parametrize("unscales_first", [False, True])
-def test_grad_scaler(unscales_first, device):
-    pair = make_pair(make_params(device), lr=0.1, eps=1.0)
+def test_grad_scaler(unscales_first, fused, device):
+    """accelerate holds its scheduler back when it sees that no step was called."""
+    pair, calls = make_pair(make_params(device), lr=0.1, eps=1.0, fused=fused), []
+    pair[0].register_step_post_hook(lambda *_: calls.append(1))
     for optimizer in pair:
         scaler = torch.amp.GradScaler(device)
         for factor in 1, torch.inf, 2:
@@ -118,6 +121,19 @@ def test_grad_scaler(unscales_first, device):
         assert scaler.get_scale() == 2**15
     torch.testing.assert_close(*([(x, x.grad) for x in params_of(each)] for each in pair))
     assert pair[0].state_dict()["state"][0]["step"] == 2
+    assert len(calls) == (3 if fused else 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*duplicate parameters")
+def test_tied_weights_that_are_listed_twice():
+    results = []
+    for optimizer_class in AdamW, torch.optim.AdamW:
+        first, second = torch.ones(3), torch.ones(3)
+        alias = second.detach()
+        first.grad = second.grad = alias.grad = torch.arange(3.0)
+        optimizer_class([first, second, first, alias], lr=0.1).step()
+        results.append([first, second])
+    torch.testing.assert_close(*results)
 
 
 def test_closures_hooks_copies_and_versions():
@@ -146,6 +162,11 @@ def test_what_it_cannot_do_raises_before_any_write():
     assert dense.tolist() == [1, 1]
     with pytest.raises(ValueError, match="not differentiable"):
         AdamW([dense], differentiable=True)
+    for setting, value in ("betas", (1.0, 0.9)), ("decoupled_weight_decay", False):
+        optimizer = AdamW([dense])
+        optimizer.param_groups[0][setting] = value
+        with pytest.raises(ValueError, match=setting.partition("_")[0]):
+            optimizer.step()
 
 
 @pytest.mark.parametrize("is_tensor", [False, True])

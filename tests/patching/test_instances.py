@@ -3,11 +3,13 @@
 import copy
 import inspect
 import io
+import pickle
 import sys
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 import opbridge
 from patching.models import (
@@ -178,6 +180,46 @@ def test_settings_and_weights_that_change_later():
         model.model.norm.eps = 3.0
         model.resize_token_embeddings(80, mean_resizing=False)
     assert_same_step(*pair)
+
+
+def test_a_layers_helpers_that_change_later():
+    pair = make_pair("Gemma2")
+    for model in pair:
+        first = model.model.layers[0]
+        model.model.norm._norm = torch.tanh
+        first.mlp.act_fn.act = torch.relu
+        changed = {"_norm": lambda _, x: x.sin()}
+        first.input_layernorm.__class__ = type("Mine", (type(first.input_layernorm),), changed)
+    assert_same_step(*pair)
+
+
+def test_a_mode_that_changes_pytorchs_functions():
+    class Rounding(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            return result * 0.9 if func in (nn.functional.linear, nn.functional.silu) else result
+
+    pair = make_pair()
+    with Rounding():
+        assert_same_step(*pair)
+    with torch.device("cpu"):
+        assert ops_called(pair[0]) == EVERY_OP
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_parametrizations(when):
+    patched, plain = make_pair()
+    if when == "before":
+        opbridge.unpatch(patched)
+    for model in patched, plain:
+        parametrize.register_parametrization(model.model.norm, "weight", nn.Tanh())
+    if when == "before":
+        assert opbridge.patch(patched).left_alone == {"model.norm": "it has parametrizations"}
+    assert_same_step(patched, plain)
+    opbridge.unpatch(patched)
+    parametrize.remove_parametrizations(patched.model.norm, "weight")
+    assert b"opbridge" not in pickle.dumps(patched)
+    assert type(pickle.loads(pickle.dumps(patched)).model.norm) is llama.LlamaRMSNorm
 
 
 def test_other_models_are_reported():

@@ -13,7 +13,14 @@ from torch import nn
 
 from opbridge._patching.head import Loss
 from opbridge._patching.report import PatchReport
-from opbridge._patching.swap import MARK, Forward, LeftAloneError, Swap, probing
+from opbridge._patching.swap import (
+    MARK,
+    Forward,
+    LeftAloneError,
+    Swap,
+    is_under_a_users_mode,
+    probing,
+)
 from opbridge._patching.table import FAMILIES, ROLES, swap_for
 
 _UNKNOWN = f"it is not from {', '.join(FAMILIES)}"
@@ -74,6 +81,8 @@ def _swap(layer: nn.Module, loss: bool) -> str:
             raise LeftAloneError("patch was given loss=False")
         if "forward" in vars(layer) and not was_swapped:
             raise LeftAloneError("its forward is wrapped, as by accelerate. Patch it before that")
+        if "parametrizations" in layer._modules:
+            raise LeftAloneError("it has parametrizations")
         op = origin.swap.verify(layer, origin.theirs, patched.forward)
     if not is_ours:
         layer.__class__ = patched
@@ -94,9 +103,12 @@ def _subclass_for(base: type, owner: type) -> type:
 def _subclass(base: type, swap: Swap, functions: _Functions) -> type:
     def is_swapped(layer: Any) -> bool:
         for holder, name, function in functions:
-            if getattr(holder, name) is not function:
+            # The instance, or a class that it has been given since, may override a helper.
+            is_helper = holder is owner and name != "forward"
+            found = getattr(type(layer) if is_helper else holder, name)
+            if found is not function or (is_helper and name in layer.__dict__):
                 return False
-        return hasattr(layer, MARK)
+        return hasattr(layer, MARK) and not is_under_a_users_mode()
 
     owner, _, theirs = functions[0]
     forward = swap.replace(owner, is_swapped)
@@ -111,7 +123,8 @@ def _subclass(base: type, swap: Swap, functions: _Functions) -> type:
 
 def _reduce(layer: Any, protocol: int) -> Any:
     """A copy or a pickle is made as the original class, and swapped again once it is whole."""
-    return unpickle, (layer._origin_of_patch.base,), layer.__getstate__()
+    make = unpickle if MARK in vars(layer) else object.__new__
+    return make, (layer._origin_of_patch.base,), layer.__getstate__()
 
 
 def unpickle(base: type) -> nn.Module:
@@ -126,8 +139,7 @@ def _awaiting_state(base: type) -> type:
         layer.__class__ = base
         layer.__setstate__(state)
         # The code that it is loaded into may not be the code that it was verified against.
-        if MARK in state:
-            with contextlib.suppress(LeftAloneError):
-                _swap(layer, loss=True)
+        with contextlib.suppress(LeftAloneError):
+            _swap(layer, loss=True)
 
     return type(base.__name__, (base,), {"__module__": base.__module__, "__setstate__": set_state})

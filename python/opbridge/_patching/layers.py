@@ -1,9 +1,11 @@
 """The swaps for norms and gated activations."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import activations
 
@@ -56,6 +58,7 @@ class Norm(Swap):
         return "rms_norm"
 
 
+_TANH = {"approximate": "tanh"}
 #: `approximate` for geglu, or None for swiglu.
 _ACTIVATIONS = {
     nn.SiLU: None,
@@ -104,7 +107,18 @@ class GatedMlp(Swap):
 def _objection(activation: Any) -> str | None:
     if type(activation) not in _ACTIVATIONS:
         return f"its activation is {type(activation).__name__}"
+    if not _has_its_usual_function(activation):
+        return f"its {type(activation).__name__} has another function than PyTorch's gelu"
     return "its activation has hooks" if is_watched(activation) else None
+
+
+def _has_its_usual_function(activation: Any) -> bool:
+    if type(activation) is activations.GELUActivation:
+        return activation.act is F.gelu
+    if type(activation) is activations.GELUTanh:
+        act = activation.act
+        return isinstance(act, partial) and act.func is F.gelu and act.keywords == _TANH
+    return True
 
 
 def _gated(activation: Any, gate: Tensor, up: Tensor) -> Any:

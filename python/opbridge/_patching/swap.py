@@ -61,6 +61,14 @@ def is_watched(layer: Any) -> bool:
     )
 
 
+def is_under_a_users_mode() -> bool:
+    """Such a mode may change what the layer's own functions do, as to imitate quantisation."""
+    for mode in torch.overrides._get_current_function_mode_stack():
+        if not type(mode).__module__.startswith(("torch.", "opbridge.")):
+            return True
+    return False
+
+
 def miniature(layer: nn.Module, **parts: Any) -> Any:
     """A layer with the class and the settings of `layer`, these parts and no hooks, in training."""
     twin: Any = object.__new__(type(layer))
