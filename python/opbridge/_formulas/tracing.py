@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import functools
+import functools
 import os
 import re
 import threading
@@ -64,6 +65,25 @@ def trace_both_passes(
     return job.run(lambda graph, _: graph.both_passes(len(seeded)))
 
 
+@functools.cache
+def _make_the_cuda_stand_in_last() -> None:
+    """Without a GPU, the first fake tensor installs a stand-in for CUDA for the whole process.
+
+    In older releases that is freed when its thread ends, so one that never ends gets there first.
+    """
+    if torch.__version__ >= "2.13" or torch.cuda.is_available():
+        return
+    is_installed = threading.Event()
+
+    def hold() -> None:
+        torch._C._ensureCUDADeviceGuardSet()
+        is_installed.set()
+        threading.Event().wait()
+
+    threading.Thread(target=hold, daemon=True).start()
+    is_installed.wait()
+
+
 #: Takes the graph and the positions that it writes. Gives a forward and its backward.
 _Finish = Callable[[TracedGraph, Sequence[int]], tuple[Trace, Trace | None]]
 
@@ -87,6 +107,7 @@ class _Job:
                     return Trace(tracer.symbols.conditions()), None
                 return finish(graph, tracer.writes)
 
+        _make_the_cuda_stand_in_last()
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             return thread.submit(work).result()
 
