@@ -92,6 +92,12 @@ def test_layouts(layout, device):
     check(ops.linear_log_probs, plain_log_probs, head)
 
 
+@pytest.mark.parametrize("is_native", [False, True])
+def test_either_matmul_of_the_cpu(is_native, monkeypatch):
+    monkeypatch.setattr(products, "_native_is_faster", lambda _: is_native)
+    check(ops.linear_log_probs, plain_log_probs, make_head("cpu", width=37, classes=9001))
+
+
 def test_a_cpu_that_multiplies_bfloat16(monkeypatch):
     monkeypatch.setattr(products, "cpu_multiplies", lambda dtype: dtype == torch.bfloat16)
     check(ops.linear_log_probs, plain_log_probs, make_head("cpu", torch.bfloat16))

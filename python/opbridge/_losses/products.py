@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 
-@functools.cache
-def _has_native_kernels() -> bool:
-    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+def _native_is_faster(b: Tensor) -> bool:
+    """With AVX2, PyTorch's library keeps up with our kernels unless it must transpose `b`."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    return capability == "AVX512" or (capability == "AVX2" and b.stride(0) == 1)
 
 
 @functools.cache
@@ -31,7 +32,7 @@ def multiply_into(out: Tensor, a: Tensor, b: Tensor, start: Tensor | None = None
             out.copy_(wide)
     elif is_narrow and out.dtype != a.dtype:
         out.copy_(a @ b) if start is None else torch.add(start, a @ b, out=out)
-    elif a.is_cpu and a.dtype == torch.float32 and _has_native_kernels():
+    elif a.is_cpu and a.dtype == torch.float32 and _native_is_faster(b):
         torch.ops.opbridge._matmul_(out, a, b, start)
     else:
         options: dict[str, Any] = {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
