@@ -69,8 +69,8 @@ def plot(runs: dict[str, Run], path: Path) -> None:
         memory.bar_label(memory.bar(name, run.peak_gigabytes), fmt="%.2f")
     loss.set(title="Loss", xlabel="Step")
     loss.legend()
-    speed.set(title="Tokens a second")
-    memory.set(title="Peak memory (GB)")
+    speed.set(title="Tokens a second", ymargin=0.1)
+    memory.set(title="Peak memory (GB)", ymargin=0.1)
     figure.savefig(path)
 
 

@@ -1,31 +1,9 @@
 // The arithmetic of the pointwise ops. V is a vector on the CPU and a scalar on CUDA.
 #pragma once
 
-#include <opbridge/context.h>
-#include <opbridge/half.h>
-
-#include <cmath>
-
-#if !defined(__CUDACC__)
-#include <opbridge/simd.h>
-#endif
+#include "functions.h"
 
 namespace opbridge::library::inline OPBRIDGE_TARGET {
-
-#if defined(__CUDACC__)
-#define OPBRIDGE_FORMULA __device__
-__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
-__device__ inline double sigmoid(double x) { return 1 / (1 + exp(-x)); }
-template <class W>
-__device__ W maximum(W a, W b) {
-  return a > b || isnan(a) ? a : b;
-}
-#else
-#define OPBRIDGE_FORMULA
-using simd::maximum;
-using simd::sigmoid;
-using simd::sqrt;
-#endif
 
 struct Add {
   template <class V>
@@ -108,7 +86,5 @@ class AdamwStep {
  private:
   W sign_, decay_, rate1_, beta2_, rate2_, eps_, step_size_, root_scale_;
 };
-
-#undef OPBRIDGE_FORMULA
 
 }  // namespace opbridge::library::inline OPBRIDGE_TARGET

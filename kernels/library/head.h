@@ -1,22 +1,9 @@
 // The arithmetic of a loss head's rows. V is a vector on the CPU and a scalar on CUDA.
 #pragma once
 
-#include <opbridge/kernel.h>
-
-#include <cmath>
-
-#if !defined(__CUDACC__)
-#include <opbridge/simd.h>
-#endif
+#include "functions.h"
 
 namespace opbridge::library::inline OPBRIDGE_TARGET {
-
-#if defined(__CUDACC__)
-#define OPBRIDGE_FORMULA __device__
-#else
-#define OPBRIDGE_FORMULA
-using simd::tanh;
-#endif
 
 /// `weight * gap`, where a class that cannot occur counts as nothing though its gap is infinite.
 template <class V>
@@ -81,7 +68,5 @@ struct RowGradient {
     return weight * on_weight + weighted(weight, gap) * on_moment + spread;
   }
 };
-
-#undef OPBRIDGE_FORMULA
 
 }  // namespace opbridge::library::inline OPBRIDGE_TARGET

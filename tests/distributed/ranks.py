@@ -65,10 +65,10 @@ def assert_trains_as_one_process(wrap):
     torch.testing.assert_close(train(wrap(model), slice(dist.get_rank(), None, 2)), expected)
 
 
-def shard_fully(model):
+def shard_fully(model, blocks=None):
     from torch.distributed.fsdp import fully_shard
 
-    for module in (*model, model):
+    for module in (*(blocks or model), model):
         fully_shard(module, mesh=mesh())
     return model
 
@@ -300,11 +300,7 @@ def patched(model):
 
 
 def shard_layers(model):
-    from torch.distributed.fsdp import fully_shard
-
-    for module in (*model.model.layers, model):
-        fully_shard(module, mesh=mesh())
-    return model
+    return shard_fully(model, model.model.layers)
 
 
 @scenario

@@ -1,6 +1,7 @@
 """The bundled ops' CUDA kernels, as they are, on the CPU."""
 
 import functools
+import importlib
 import inspect
 import re
 import shutil
@@ -9,18 +10,10 @@ import pytest
 import torch
 
 import opbridge
-from library import (
-    test_adamw,
-    test_batches,
-    test_cross_entropy,
-    test_loss_head,
-    test_optimizer,
-    test_pointwise,
-    test_rms_norm,
-    test_rope,
-)
+from library import test_loss_head, test_optimizer
 from library.checks import REFERENCES, check
 from library.conftest import dtype, randn, set_threads  # noqa: F401
+from library.test_loss_head import _small_chunks  # noqa: F401
 from opbridge.testing import check_op
 from support import ROOT
 from support.emulation import emulated, kernels_that_never_ran
@@ -141,20 +134,13 @@ def device(monkeypatch):
 
 
 # What tests/library asks of each device, it asks of the emulator too.
-for module in (
-    test_adamw,
-    test_batches,
-    test_cross_entropy,
-    test_loss_head,
-    test_optimizer,
-    test_pointwise,
-    test_rms_norm,
-    test_rope,
-):
+TOPICS = "adamw batches cross_entropy loss_head optimizer pointwise rms_norm rope"
+for topic in TOPICS.split():
+    module = importlib.import_module(f"library.test_{topic}")
     for name, test in vars(module).items():
         is_test = name.startswith("test_") and "geglu" not in name  # That op has no kernel.
         if is_test and {"randn", "device"} & {*inspect.signature(test).parameters}:
-            globals()[f"{module.__name__.rpartition('.')[2]}_{name.removeprefix('test_')}"] = test
+            globals()[f"test_{topic}_{name.removeprefix('test_')}"] = test
 del globals()["test_rms_norm_long_sums_do_not_drift"]  # Its million rows would take minutes.
 
 

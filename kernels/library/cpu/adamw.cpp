@@ -12,6 +12,8 @@ namespace {
 /// `written` is the parameter and its moments.
 template <int Moments, class T>
 void update(AdamwStep<Wide<T>> step, const T* grad, T* const* written, int64_t begin, int64_t end) {
+  // With four or five runs at once, a shorter distance than the usual one is faster.
+  constexpr int64_t kAhead = 512 / sizeof(T);
   T* runs[Moments + 1];
   for (int i = 0; i <= Moments; ++i) runs[i] = written[i];
   for_each_vector<T>(begin, end, [&](auto at) {
@@ -19,9 +21,9 @@ void update(AdamwStep<Wide<T>> step, const T* grad, T* const* written, int64_t b
     Lanes<T> out[Moments + 1];
     for (int i = 1; i <= Moments; ++i) in[i + 1] = at.load(runs[i]);
     step(in, out);
-    at.prefetch(grad);
+    at.prefetch(grad, kAhead);
     for (int i = 0; i <= Moments; ++i) {
-      at.prefetch(runs[i]);
+      at.prefetch(runs[i], kAhead);
       at.store(runs[i], out[i]);
     }
   });

@@ -38,7 +38,14 @@ _GEGLU = "(gate: T[...], up: T[...], approximate: {none, tanh} = none) -> (y: T[
 
 
 def geglu(gate: Tensor, up: Tensor, approximate: str) -> Tensor:
-    return (F.gelu(_wide(gate), approximate=approximate) * _wide(up)).to(gate.dtype)
+    wide = _wide(gate)
+    if approximate == "tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which costs less and keeps its digits far below zero.
+        slope = (8 / torch.pi) ** 0.5
+        opened = wide * torch.sigmoid(wide * (slope + slope * 0.044715 * wide * wide))
+    else:
+        opened = F.gelu(wide)
+    return (opened * _wide(up)).to(gate.dtype)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:

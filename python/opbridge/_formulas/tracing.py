@@ -3,7 +3,6 @@
 import concurrent.futures
 import dataclasses
 import functools
-import functools
 import os
 import re
 import threading
