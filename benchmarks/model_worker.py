@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,10 +46,11 @@ def _in_torch(case: Case, load: Callable[[], Any]) -> Run:
     return lambda: net(*inputs)
 
 
-def with_opbridge(case: Case) -> Run:
+def with_opbridge(case: Case, precision: str = "float32") -> Run:
     import opbridge
 
-    return _in_torch(case, lambda: opbridge.load_graph(case.folder / f"{case.model}.opb"))
+    path = case.folder / f"{case.model}-{precision}.opb"
+    return _in_torch(case, lambda: opbridge.load_graph(path))
 
 
 def with_eager(case: Case, prepare: Callable[[Any], Any] = lambda model: model) -> Run:
@@ -59,14 +61,24 @@ def with_eager(case: Case, prepare: Callable[[Any], Any] = lambda model: model) 
     return _in_torch(case, lambda: prepare(model_zoo.build(case.model)))
 
 
-def with_inductor(case: Case) -> Run:
+def with_inductor(case: Case, prepare: Callable[[Any], None] = lambda model: None) -> Run:
     os.environ["TORCHINDUCTOR_FREEZING"] = "1"
     import torch._inductor
 
-    return with_eager(case, torch.compile)
+    def compiled(model: Any) -> Any:
+        prepare(model)
+        return torch.compile(model)
+
+    return with_eager(case, compiled)
 
 
-def with_onnx_runtime(case: Case) -> Run:
+def with_torchao(case: Case) -> Run:
+    from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+
+    return with_inductor(case, partial(quantize_, config=Int8DynamicActivationInt8WeightConfig()))
+
+
+def with_onnx_runtime(case: Case, precision: str = "float32") -> Run:
     import onnxruntime
 
     case.imported()
@@ -74,23 +86,19 @@ def with_onnx_runtime(case: Case) -> Run:
     options.intra_op_num_threads = case.threads
     for name, extent in zip(("batch", "tokens"), case.inputs[0].shape, strict=False):
         options.add_free_dimension_override_by_name(name, extent)
-    session = onnxruntime.InferenceSession(case.folder / f"{case.model}.onnx", options)
+    session = onnxruntime.InferenceSession(case.folder / f"{case.model}-{precision}.onnx", options)
     feed = {given.name: x for given, x in zip(session.get_inputs(), case.inputs, strict=True)}
     return lambda: session.run(None, feed)[0]
 
 
-def with_openvino(case: Case) -> Run:
+def with_openvino(case: Case, **hints: str) -> Run:
     import openvino
 
     core = openvino.Core()
     case.imported()
-    model = core.read_model(case.folder / f"{case.model}.onnx")
+    model = core.read_model(case.folder / f"{case.model}-float32.onnx")
     model.reshape({at: list(x.shape) for at, x in enumerate(case.inputs)})
-    settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
-        "INFERENCE_NUM_THREADS": case.threads,
-        "PERFORMANCE_HINT": "LATENCY",
-    }
+    settings = {"INFERENCE_NUM_THREADS": case.threads, **hints}
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda: request.infer(case.inputs, share_inputs=True, share_outputs=True)[0]
 
@@ -100,7 +108,12 @@ LOADERS: dict[str, Callable[[Case], Run]] = {
     "eager": with_eager,
     "Inductor": with_inductor,
     "ONNX Runtime": with_onnx_runtime,
+    "OpenVINO float32": partial(with_openvino, INFERENCE_PRECISION_HINT="f32"),
+    "opbridge bfloat16": partial(with_opbridge, precision="bfloat16"),
     "OpenVINO": with_openvino,
+    "opbridge int8": partial(with_opbridge, precision="int8"),
+    "ONNX Runtime int8": partial(with_onnx_runtime, precision="int8"),
+    "torchao int8": with_torchao,
 }
 
 
@@ -123,7 +136,7 @@ def main() -> None:
     case, expected = Case(model, int(threads), Path(folder), inputs), recorded["expected"]
     run = LOADERS[contestant](case)
     questions: dict[str, Run] = {
-        "error": lambda: float(abs(np.asarray(run()) - expected).max() / abs(expected).max()),
+        "error": lambda: float(np.linalg.norm(np.asarray(run()) - expected) / np.linalg.norm(expected)),
         "seconds": lambda: seconds(run),
         "memory": lambda: (megabytes("VmHWM"), case.import_megabytes),
     }

@@ -2,14 +2,16 @@
 
 import functools
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
 import timm
 import torch
+import torch.nn.functional as F
 import transformers
+from matplotlib import cbook, image
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 import opbridge
 
@@ -19,11 +21,16 @@ PRETRAINED = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "distilbert": "distilbert/distilbert-base-uncased",
     "vit": "google/vit-base-patch16-224",
+    "mpnet": "sentence-transformers/all-mpnet-base-v2",
+    "roberta": "FacebookAI/roberta-base",
+    "dinov2": "facebook/dinov2-small",
 }
-TEXT_MODELS = ("minilm", "distilbert")
+TEXT_MODELS = ("minilm", "distilbert", "mpnet", "roberta")
+#: The others have hardly any dense layers, which are all that int8 serves.
+TRANSFORMERS = (*TEXT_MODELS, "vit", "dinov2")
 TOKENS = 128
 
-#: Of the largest magnitude in eager's result.
+#: In float32, of the largest magnitude in eager's result.
 TOLERANCE = 1e-4
 
 
@@ -36,13 +43,15 @@ class TextEncoder(nn.Module):
         return self.model(input_ids=ids, attention_mask=mask).last_hidden_state
 
 
-class ImageClassifier(nn.Module):
+class ImageModel(nn.Module):
+    """Gives a classifier's logits, or an encoder's last hidden state."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, images: Tensor) -> Any:
-        return self.model(images).logits
+        return self.model(images)[0]
 
 
 def _random_mobilenet() -> nn.Module:
@@ -53,7 +62,7 @@ def _random_mobilenet() -> nn.Module:
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = 1.0
     with torch.no_grad():
-        model(torch.randn(2, 3, 224, 224))
+        model(*inputs("mobilenet", 8))
     return model
 
 
@@ -63,23 +72,41 @@ def build(name: str) -> nn.Module:
         model = _random_mobilenet()
     elif name.startswith("resnet"):
         model = timm.create_model(f"hf-hub:{PRETRAINED[name]}", pretrained=True)
+    elif name == "vit":
+        loader = transformers.AutoModelForImageClassification
+        model = ImageModel(loader.from_pretrained(PRETRAINED[name]))
     else:
-        if name in TEXT_MODELS:
-            model = TextEncoder(transformers.AutoModel.from_pretrained(PRETRAINED[name]))
-        else:
-            loader = transformers.AutoModelForImageClassification
-            model = ImageClassifier(loader.from_pretrained(PRETRAINED[name]))
+        encoder = transformers.AutoModel.from_pretrained(PRETRAINED[name])
+        model = TextEncoder(encoder) if name in TEXT_MODELS else ImageModel(encoder)
     return model.eval().requires_grad_(False)
 
 
-def inputs(name: str, batch: int, tokens: int = TOKENS) -> tuple[Tensor, ...]:
-    """The last text of the batch ends in padding."""
+def real_tokens(tokenizer: Any, count: int, topic: str = "specialnames") -> Tensor:
+    """From the part of Python's reference manual that comes with the interpreter."""
+    text = " ".join(topics[topic].split())
+    return torch.tensor(tokenizer(text, verbose=False)["input_ids"][:count])
+
+
+def _real_images(batch: int) -> Tensor:
+    """Crops of matplotlib's sample photograph, which are others for each batch size."""
+    with cbook.get_sample_data("grace_hopper.jpg") as file:
+        photo = torch.tensor(image.imread(file)).permute(2, 0, 1) / 255
     generator = torch.Generator().manual_seed(batch)
+    corners = torch.randint(0, 128, (batch, 2), generator=generator).tolist()
+    crops = torch.stack([photo[:, y : y + 384, x : x + 384] for y, x in corners])
+    return (F.interpolate(crops, 224, mode="bilinear", antialias=True) - 0.45) / 0.25
+
+
+def inputs(name: str, batch: int, tokens: int = TOKENS, **choice: str) -> tuple[Tensor, ...]:
+    """The last text of the batch ends in padding."""
     if name not in TEXT_MODELS:
-        return (torch.randn(batch, 3, 224, 224, generator=generator),)
-    mask = torch.ones(batch, tokens, dtype=torch.int64)
+        return (_real_images(batch).contiguous(),)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED[name])
+    ids = real_tokens(tokenizer, batch * tokens, **choice).view(batch, tokens)
+    ids[:, 0] = ids[0, 0]  # Each text starts with the tokenizer's mark.
+    mask = torch.ones_like(ids)
     mask[-1, tokens - tokens // 4 :] = 0
-    return torch.randint(1000, 20000, (batch, tokens), generator=generator), mask
+    return ids, mask
 
 
 def dynamic_shapes(name: str) -> tuple[dict[int, Any], ...]:
@@ -87,25 +114,30 @@ def dynamic_shapes(name: str) -> tuple[dict[int, Any], ...]:
     return ({0: free, 1: free},) * 2 if name in TEXT_MODELS else ({0: free},)
 
 
-def multiply_adds(model: nn.Module, arguments: tuple[Tensor, ...]) -> int:
-    """In its convolutions, matmuls and attention, each as it is defined."""
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        with FlopCounterMode(display=False) as counter:
-            model(*arguments)
-        return int(counter.get_total_flops()) // 2
-
-
 def export(name: str, batches: list[int], folder: Path) -> None:
-    """Writes a bundle, an ONNX file, and each batch's inputs and eager result, if absent."""
-    model, example = functools.cache(lambda: build(name)), inputs(name, 2)
-    if not (bundle := folder / f"{name}.opb").exists():
-        opbridge.compile(model(), example, dynamic_shapes(name), freeze=True).save(bundle)
-    if not (onnx := folder / f"{name}.onnx").exists():
+    """Writes the bundles, the ONNX files, and each batch's inputs and eager result, if absent.
+
+    The example that precisions are chosen on is none of the inputs that errors are measured on.
+    """
+    model, example = functools.cache(lambda: build(name)), inputs(name, 2, topic="compound")
+    for precision in ["float32", "bfloat16"] + ["int8"] * (name in TRANSFORMERS):
+        if not (bundle := folder / f"{name}-{precision}.opb").exists():
+            shapes = dynamic_shapes(name)
+            opbridge.compile(model(), example, shapes, True, precision=precision).save(bundle)
+    if not (onnx := folder / f"{name}-float32.onnx").exists():
         names = ({0: "batch", 1: "tokens"},) * 2 if name in TEXT_MODELS else ({0: "batch"},)
         torch.onnx.export(model(), example, onnx, dynamic_shapes=names, verbose=False)
+    if name in TRANSFORMERS and not (narrow := folder / f"{name}-int8.onnx").exists():
+        _quantize_onnx(onnx, narrow)
     for batch in batches:
         if not (case := folder / f"{name}-{batch}.npz").exists():
             arguments = inputs(name, batch)
-            arrays = [x.numpy() for x in arguments]
-            work = multiply_adds(model(), arguments)
-            np.savez(case, *arrays, expected=model()(*arguments).numpy(), multiply_adds=work)
+            np.savez(case, *(x.numpy() for x in arguments), expected=model()(*arguments).numpy())
+
+
+def _quantize_onnx(source: Path, target: Path) -> None:
+    """With ONNX Runtime's defaults, after the preprocessing that its manual asks for."""
+    from onnxruntime import quantization
+
+    quantization.quant_pre_process(source, target, skip_symbolic_shape=True)
+    quantization.quantize_dynamic(target, target, op_types_to_quantize=["MatMul"])

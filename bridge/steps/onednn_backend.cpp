@@ -3,6 +3,7 @@
 // The residual and the activation take one pass of opbridge's own over oneDNN's result, because
 // oneDNN's fused activations turn NaN into numbers.
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty_like.h>
 
 #include "bridge/steps/tensors.h"
 #include "graph/ir/edit.h"
@@ -37,7 +38,10 @@ template <bool IsConvolution>
 class OnednnLayer final : public BackendStep {
  public:
   static bool accepts(const Composite& composite) {
-    if (!composite.is_cpu_float32() || !EpilogueSource::can_read(composite) ||
+    // With no AVX-512, oneDNN has no bfloat16.
+    const bool is_bfloat16 = composite.precision == DType::kBFloat16 && is_cpu_narrow(composite) &&
+                             cpu_level() == 4;
+    if (!(composite.is_cpu_float32() || is_bfloat16) || !EpilogueSource::can_read(composite) ||
         !find_onednn_op(kRun) || !find_onednn_op(kPack)) {
       return false;
     }
@@ -51,7 +55,7 @@ class OnednnLayer final : public BackendStep {
   }
 
   OnednnLayer(const Composite& composite, const Host& host)
-      : machine_(host), op_(*find_onednn_op(kRun)), name_(composite.name()), epilogue_(composite) {
+      : machine_(host), op_(*find_onednn_op(kRun)), name_(composite.name()), dtype_(composite.precision == DType::kFloat32 ? at::kFloat : at::kBFloat16), epilogue_(composite) {
     if (IsConvolution) {
       const auto& root = composite.as<Convolution>();
       settings_ = {root.padding, root.strides, root.dilation, root.groups};
@@ -60,7 +64,7 @@ class OnednnLayer final : public BackendStep {
     if (weight.constant) {
       const std::vector<float> floats = floats_of(weight);
       const std::vector<std::int64_t> shape = evaluate(weight.shape, {});
-      torch::jit::Stack stack{borrow_floats(floats.data(), shape, compact_strides(shape))};
+      torch::jit::Stack stack{borrow_floats(floats.data(), shape, compact_strides(shape)).to(dtype_)};
       stack.insert(stack.end(), settings_.begin(), settings_.end());
       stack.emplace_back();
       if (IsConvolution) stack.back() = typical_shape(*composite.find(Role::kData));
@@ -70,21 +74,29 @@ class OnednnLayer final : public BackendStep {
   }
 
   void run(StepTensors operands, StepTensors results, std::span<Buffer> returned) const override {
-    cpu::Epilogue epilogue = epilogue_(operands);
+    const BelowAutograd below;
+    std::vector<float> spare;
+    cpu::Epilogue epilogue = epilogue_(operands, spare);
     const std::int64_t channels = results[0]->shape[1];
-    torch::jit::Stack stack{borrow_tensor(*operands[0]),
+    torch::jit::Stack stack{borrow_tensor(*operands[0]).to(dtype_),
                             packed_.defined() ? packed_ : borrow_tensor(*operands[1]),
                             c10::IValue()};
-    if (epilogue.bias != nullptr)
-      stack[2] = borrow_floats(std::exchange(epilogue.bias, nullptr), {channels}, {1});
+    const bool widens = results[0]->dtype.bits != 8 * c10::elementSize(dtype_);
+    if (epilogue.bias != nullptr && !widens)
+      stack[2] = borrow_floats(std::exchange(epilogue.bias, nullptr), {channels}, {1}).to(dtype_);
     stack.insert(stack.end(), settings_.begin(), settings_.end());
     at::Tensor result = call_onednn(op_, std::move(stack));
     const std::int64_t rows = result.numel() / channels;
-    const BelowAutograd below;
+    at::Tensor narrow;
+    if (widens) {
+      narrow = result.contiguous(IsConvolution ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous);
+      result = at::empty_like(narrow, at::kFloat);
+    }
     returned[0] = take_memory(std::move(result), *results[0], name_);
-    if (epilogue.residual != nullptr || epilogue.activation.kind != cpu::Activation::Kind::kNone) {
-      cpu::apply_epilogue(machine_, static_cast<float*>(returned[0].data), rows, channels,
-                          epilogue);
+    const cpu::Pointer output(returned[0].data, values_in(results[0]).type);
+    if (widens || epilogue.residual || epilogue.activation.kind != cpu::Activation::Kind::kNone) {
+      const cpu::ConstPointer sums = widens ? cpu::ConstPointer(narrow.const_data_ptr(), cpu::Precision::kBFloat16) : cpu::ConstPointer(output);
+      cpu::apply_epilogue(machine_, sums, output, rows, channels, epilogue);
     }
   }
 
@@ -107,6 +119,8 @@ class OnednnLayer final : public BackendStep {
   cpu::Machine machine_;
   c10::OperatorHandle op_;
   std::string name_;
+  /// Of oneDNN's operands and result.
+  at::ScalarType dtype_;
   EpilogueSource epilogue_;
   /// The op's arguments after its tensors.
   torch::jit::Stack settings_;

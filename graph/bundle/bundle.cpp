@@ -19,25 +19,40 @@ struct Listing {
 
 std::string module_section(std::size_t number) { return concat("module/", number); }
 
-void verify(const Source& source, std::uint64_t checksum, const std::string& what) {
+std::uint64_t checksum_of(const Source& source) {
   Xxh64 hash;
   source.for_each_chunk([&](std::string_view chunk) { hash.add(chunk); });
-  if (hash.value() == checksum) return;
+  return hash.value();
+}
+
+void verify(const Source& source, std::uint64_t checksum, const std::string& what) {
+  if (checksum_of(source) == checksum) return;
   refuse(source.name(), ": at byte ", source.start(), ": ", what,
          " does not match its checksum. The bundle is damaged. Copy or save it again.");
 }
 
-}  // namespace
-
-std::string read_again(const StoredSection& stored) {
+/// `read` gives the checksum of what the file now holds.
+template <class Read>
+void refuse_change(const StoredSection& stored, const Read& read) {
   try {
-    std::string bytes = stored.source.read_all();
-    if (xxh64(bytes) == stored.checksum) return bytes;
+    if (read() == stored.checksum) return;
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a file that has shrunk has changed too.
   }
   refuse(stored.source.name(),
          ": the file has been overwritten since this graph was loaded from it, and the graph needs "
          "its constants again. Load it again from a copy of the old file.");
+}
+
+}  // namespace
+
+void check_unchanged(const StoredSection& stored) {
+  refuse_change(stored, [&] { return checksum_of(stored.source); });
+}
+
+std::string read_again(const StoredSection& stored) {
+  std::string bytes;
+  refuse_change(stored, [&] { return xxh64(bytes = stored.source.read_all()); });
+  return bytes;
 }
 
 BinaryWriter& BundleWriter::section(std::string_view name) {

@@ -30,7 +30,8 @@ struct StoredSection {
   std::uint64_t checksum = 0;
 };
 
-/// Throws Error if the file has changed.
+/// Both throw Error if the file has changed.
+void check_unchanged(const StoredSection& stored);
 [[nodiscard]] std::string read_again(const StoredSection& stored);
 
 class BundleWriter {

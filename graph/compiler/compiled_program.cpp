@@ -24,14 +24,15 @@ constexpr std::size_t kMostPlans = 64;
 /// A bundle with fewer bytes of constants is not worth keeping open.
 constexpr std::size_t kMostHeldBytes = std::size_t{1} << 20;
 
-CompiledProgram::Imported read_imported(std::string json, const Source& constants,
-                                        const Host& host) {
+/// The constants get memory, and are listed in `unread`.
+CompiledProgram::Imported list_imported(std::string json, const Source& constants,
+                                        UnreadConstants& unread, const Host& host) {
   CompiledProgram::Imported imported{std::move(json)};
   BinaryReader reader(constants);
   for (std::size_t left = reader.count(sizeof(std::uint64_t), "the constants"); left != 0; --left) {
     const Source data = reader.skip_string("a constant");
     const std::shared_ptr<void> memory = allocate_constant(host, data.size());
-    data.read(0, memory.get(), data.size());
+    unread.emplace(memory.get(), data);
     imported.constants.push_back({memory.get(), memory});
     imported.constant_bytes.push_back(data.size());
   }
@@ -104,13 +105,14 @@ bool has_extents(const Extents& extents, std::span<const DLTensor> arguments) {
 CompiledProgram::CompiledProgram(Imported imported, const Framework& framework,
                                  const PassWatcher& watch)
     : framework_(framework), imported_(std::move(imported)) {
-  compile(parse(imported_, "opbridge.compile"), nullptr, watch);
+  compile(parse(imported_, "opbridge.compile"), {}, nullptr, watch);
 }
 
 CompiledProgram::CompiledProgram(const Bundle& bundle, const Framework& framework)
-    : framework_(framework),
-      imported_(read_imported(bundle.section(kJsonSection).read_all(),
-                              bundle.section(kConstantsSection), framework.host())) {
+    : framework_(framework) {
+  UnreadConstants unread;
+  imported_ = list_imported(bundle.section(kJsonSection).read_all(),
+                            bundle.section(kConstantsSection), unread, framework.host());
   Graph graph = parse(imported_, bundle.name());
   graph.name = bundle.name();
   // The passes then free each weight as they pack it, and a model is in memory only once.
@@ -118,9 +120,12 @@ CompiledProgram::CompiledProgram(const Bundle& bundle, const Framework& framewor
       stored.source.is_in_file() && stored.source.size() > kMostHeldBytes) {
     stored_constants_ = stored;
     imported_.constants.clear();
+  } else {
+    for (const auto& [memory, source] : std::exchange(unread, {}))
+ source.read(0, const_cast<void*>(memory), source.size());
   }
   load_ops(bundle);
-  compile(std::move(graph), &bundle, {});
+  compile(std::move(graph), unread, &bundle, {});
 }
 
 // The idle arenas may be as large as they are only for this graph's sake.
@@ -159,7 +164,7 @@ void CompiledProgram::load_ops(const Bundle& bundle) {
   }
 }
 
-void CompiledProgram::compile(Graph graph, const Bundle* bundle, const PassWatcher& watch) {
+void CompiledProgram::compile(Graph graph, const UnreadConstants& unread, const Bundle* bundle, const PassWatcher& watch) {
   if (graph.device.device_type != kDLCPU) {
     if (!framework_.start_gpus())
       refuse(graph.name, ": it was built for CUDA, but PyTorch sees no GPU.");
@@ -177,7 +182,8 @@ void CompiledProgram::compile(Graph graph, const Bundle* bundle, const PassWatch
     add_alternative(std::move(json), bundle);
   }
   sizes_ = sizes_of(graph);
-  main_ = prepare(localize(std::move(graph)), framework_, bundle, watch);
+  graph = fetch_constants(localize(std::move(graph)), unread, framework_.host());
+  main_ = prepare(std::move(graph), framework_, bundle, watch);
   interface_.outputs = describe_outputs(main_->graph);
 
   Extents extents;
@@ -234,15 +240,17 @@ void CompiledProgram::add_alternative(std::string json, const Bundle* bundle) {
 std::shared_ptr<const PreparedGraph> CompiledProgram::prepared(const Alternative& alternative,
                                                                bool keep) const {
   if (const auto lock = lock_briefly(this); alternative.prepared) return alternative.prepared;
+  if (stored_constants_) check_unchanged(*stored_constants_);
+  UnreadConstants unread;
   Graph graph = parse(
       stored_constants_
-          ? read_imported(alternative.json, Source(read_again(*stored_constants_), interface_.name),
-                          framework_.host())
+          ? list_imported(alternative.json, stored_constants_->source, unread, framework_.host())
           : Imported{alternative.json, imported_.constants, imported_.constant_bytes},
       interface_.name);
   std::optional<Bundle> code;
   if (!alternative.code.empty()) code.emplace(Source(alternative.code, interface_.name));
-  auto made = prepare(localize(std::move(graph)), framework_, code ? &*code : nullptr, {});
+  graph = fetch_constants(localize(std::move(graph)), unread, framework_.host());
+  auto made = prepare(std::move(graph), framework_, code ? &*code : nullptr, {});
   const auto lock = lock_briefly(this);
   if (keep && !alternative.prepared) alternative.prepared = made;
   return made;

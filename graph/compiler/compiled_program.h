@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "graph/compiler/lookup_tables.h"
 #include "graph/compiler/prepared_graph.h"
 #include "graph/runtime/program.h"
 
@@ -62,7 +63,7 @@ class CompiledProgram final : public Program {
 
   static std::shared_ptr<ArenaPool> shared_arenas();
   void load_ops(const Bundle& bundle);
-  void compile(Graph graph, const Bundle* bundle, const PassWatcher& watch);
+  void compile(Graph graph, const UnreadConstants& unread, const Bundle* bundle, const PassWatcher& watch);
   void list_ops(const Graph& graph);
   /// With this program's name, device and ops.
   [[nodiscard]] Graph localize(Graph graph) const;

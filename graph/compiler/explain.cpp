@@ -101,7 +101,7 @@ std::string explain_graph(const PreparedGraph& prepared, const Extents* extents,
                                                : sizes_text(prepared, *extents) +
                                                      (shapes_vary ? " at the last shapes" : "");
   return concat("compiled graph ", in_quotes(graph.name), ": ", graph.nodes.size(), " steps, ",
-                fused, " fused, ", sizes, "\n", steps);
+                fused, " fused, ", sizes, "\n", steps, graph.accuracy);
 }
 
 }  // namespace opbridge

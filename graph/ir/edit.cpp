@@ -114,11 +114,16 @@ std::shared_ptr<void> allocate_constant(const Host& host, std::size_t bytes) {
   return {pages, [bytes](void* own) { munmap(own, bytes); }};
 }
 
-NewFloats add_floats(Graph& graph, const Host& host, const Sizes& shape) {
-  const ValueId id = graph.add(DType::kFloat32, shape, contiguous_strides(shape));
+NewConstant add_constant(Graph& graph, const Host& host, DType dtype, const Sizes& shape) {
+  const ValueId id = graph.add(dtype, shape, contiguous_strides(shape));
   const std::shared_ptr<void> memory = allocate_constant(host, spanned_bytes(graph.values[id], {}));
   graph.values[id].constant = Constant{memory.get(), memory};
-  return {id, static_cast<float*>(memory.get())};
+  return {id, static_cast<char*>(memory.get())};
+}
+
+NewFloats add_floats(Graph& graph, const Host& host, const Sizes& shape) {
+  const NewConstant made = add_constant(graph, host, DType::kFloat32, shape);
+  return {made.id, reinterpret_cast<float*>(made.bytes)};
 }
 
 Node make_call(const Graph& graph, std::string name, std::string op,

@@ -50,7 +50,14 @@ void rebase(Graph& graph, const std::vector<Rebase>& changes);
 /// leave in the heap can be half a model's size. So a large one has pages of its own.
 [[nodiscard]] std::shared_ptr<void> allocate_constant(const Host& host, std::size_t bytes);
 
-/// A contiguous float32 constant, whose elements the caller must fill.
+/// A contiguous constant, whose elements the caller must fill.
+struct NewConstant {
+  ValueId id;
+  char* bytes;
+};
+[[nodiscard]] NewConstant add_constant(Graph& graph, const Host& host, DType dtype, const Sizes& shape);
+
+/// The same in float32.
 struct NewFloats {
   ValueId id;
   float* data;

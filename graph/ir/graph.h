@@ -99,6 +99,8 @@ struct Graph {
   std::set<std::string, std::less<>> skipped;
   /// As in Program::Interface.
   std::string convention;
+  /// For people: each product's precision and error, if some are narrow.
+  std::string accuracy;
   /// False for version 1 of the format, where `checks` let through every length of 0 or 1.
   bool checks_small_sizes = true;
 

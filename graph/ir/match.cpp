@@ -1,4 +1,5 @@
 #include "graph/ir/match.h"
+#include "graph/ir/narrow.h"
 
 #include <algorithm>
 #include <array>
@@ -222,7 +223,7 @@ void match_call(const Graph& graph, Node& node) {
   call.traits = &traits_of(call.op);
   call.match.reset();
   call.reason = "it is not in the op table";
-  if (node.results.size() != 1) return;
+  if (node.results.size() != 1 || narrow_dtype(call)) return;
   const auto is_too_deep = [&](ValueId id) { return graph.values[id].shape.size() > kMostAxes; };
   for (const OpDef* row : rows_for(call.op)) {
     Matcher matcher(graph, node, *row);

@@ -17,6 +17,7 @@ TraitsTable list_traits() {
   const auto of = [&](std::string_view name) -> OpTraits& { return table[concat("aten::", name)]; };
   of("convolution").root = kConvolution;
   of("mm").root = of("addmm").root = kDense;
+  of("embedding").looks_up_rows = true;
   of("bmm").root = kBatchMatmul;
   of("max_pool2d").root = of("max_pool2d_with_indices").root = kMaxPool;
   of("_scaled_dot_product_flash_attention_for_cpu").root = kAttention;

@@ -22,6 +22,8 @@ struct OpTraits {
   Root root = Root::kOther;
   /// Whether it takes any strides, and gives channels-last results for channels-last operands.
   bool keeps_channels_last = false;
+  /// Whether it gives the rows of its `weight` that its `indices` name.
+  bool looks_up_rows = false;
   /// If its result is `self` with some elements changed: the op that changes them in place.
   std::string in_place;
 };

@@ -14,7 +14,7 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr int kVersion = 3;
+constexpr int kVersion = 4;
 constexpr int kMostDepth = 200;
 
 DType read_dtype(const Json& json) {
@@ -97,7 +97,7 @@ class Reader {
       : constants_(constants), constant_bytes_(constant_bytes) {}
 
   Graph read(const Json& json) {
-    if (json.at("version") != 1 && json["version"] != 2 && json["version"] != kVersion) {
+    if (!json.at("version").is_number_integer() || json["version"] < 1 || json["version"] > kVersion) {
       refuse("it has version ", json["version"].dump(), ", and this opbridge reads up to version ",
              kVersion, ". Upgrade opbridge.");
     }
@@ -106,6 +106,7 @@ class Reader {
     graph_.default_float = read_dtype(json.at("default_float"));
     if (json.value("device", "cpu") == "cuda") graph_.device = {kDLCUDA, 0};
     graph_.convention = json.value("convention", "");
+    graph_.accuracy = json.value("accuracy", "");
     for (const Json& pass : json.at("skipped")) graph_.skipped.insert(pass.get<std::string>());
     for (const Json& value : json.at("values")) add_value(value);
     for (const char* list : {"inputs", "weights"}) {
@@ -130,7 +131,7 @@ class Reader {
  private:
   void add_writes(const Json& json) {
     // Before version 3, Python made the writes, and only its convention listed them.
-    const bool is_old = json["version"] != kVersion && !graph_.convention.empty();
+    const bool is_old = json["version"] < 3 && !graph_.convention.empty();
     if (is_old) check_depth(graph_.convention);
     graph_.writes = is_old ? Json::parse(graph_.convention).value("writes", graph_.writes)
                            : json.value("writes", graph_.writes);

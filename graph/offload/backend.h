@@ -52,6 +52,9 @@ struct Backend {
   int priority = 0;
   /// Whether its steps return their results' memory, rather than write into the arena.
   bool returns_results = false;
+  /// Whether a step of a narrow product reads the dtypes of its factors and its first result from
+  /// each run's tensors. A pass may then make those float32 or bfloat16.
+  bool follows_dtypes = false;
   std::vector<Pattern> patterns;
   /// Optional. One step that does the work of two of this backend's, or null. `first` has one
   /// operand, which takes the place of `between` as the first of `second`.

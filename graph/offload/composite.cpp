@@ -1,5 +1,7 @@
 #include "graph/offload/composite.h"
 
+#include <opbridge/half.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -12,16 +14,30 @@
 namespace opbridge {
 namespace {
 
-float* copy_axis(const std::vector<std::int64_t>& shape, const std::vector<std::int64_t>& strides,
-                 std::size_t axis, const float* from, float* to) {
+template <class From, class To>
+To* copy_axis(const std::vector<std::int64_t>& shape, const std::vector<std::int64_t>& strides,
+                 std::size_t axis, const From* from, To* to) {
   for (std::int64_t i = 0; i < shape[axis]; ++i, from += strides[axis]) {
     if (axis + 1 == shape.size()) {
-      *to++ = *from;
+      *to++ = static_cast<To>(*from);
     } else {
       to = copy_axis(shape, strides, axis + 1, from, to);
     }
   }
   return to;
+}
+
+/// `place(from)` gives where the elements go, as a pointer of the type that they are to have.
+template <class Place>
+void copy_constant(const Value& value, const Place& place) {
+  std::vector<std::int64_t> shape = evaluate(value.shape, {});
+  std::vector<std::int64_t> strides = evaluate(value.strides, {});
+  if (shape.empty()) shape = strides = {1};
+  const auto copy = [&](const auto* from) { copy_axis(shape, strides, 0, from, place(from)); };
+  const void* data = value.constant->data;
+  if (value.dtype == DType::kInt8) return copy(static_cast<const std::int8_t*>(data));
+  if (value.dtype == DType::kBFloat16) return copy(static_cast<const BFloat16*>(data));
+  copy(static_cast<const float*>(data));
 }
 
 std::string types_json(const std::vector<Value>& values) {
@@ -97,7 +113,7 @@ std::string_view name_of(const cpu::Activation& activation) {
 
 std::string_view name_of(Role role) {
   constexpr std::array kNames{"data",  "weight", "bias",   "residual",    "query",    "key",
-                              "value", "mask",   "output", "log_sum_exp", "gradient", "argument"};
+                              "value", "mask",   "output", "log_sum_exp", "gradient", "argument", "scale"};
   return kNames.at(static_cast<std::size_t>(role));
 }
 
@@ -116,11 +132,12 @@ std::map<std::string, Numbers> attributes_of(const Composite& composite) {
 std::string Composite::name() const {
   return concat(std::visit(Describer(), root).name, find(Role::kBias) != nullptr ? "_bias" : "",
                 find(Role::kResidual) != nullptr ? "_add" : "",
-                name_of(activation).empty() ? "" : "_", name_of(activation));
+                name_of(activation).empty() ? "" : "_", name_of(activation),
+ precision == DType::kFloat32 ? "" : concat(".", name_of(precision)));
 }
 
 bool Composite::has_epilogue() const {
-  return find(Role::kBias) != nullptr || find(Role::kResidual) != nullptr ||
+  return find(Role::kScale) != nullptr || find(Role::kBias) != nullptr || find(Role::kResidual) != nullptr ||
          activation.kind != cpu::Activation::Kind::kNone;
 }
 
@@ -146,20 +163,21 @@ bool Composite::is_all(DType dtype) const {
 }
 
 bool Composite::is_cpu_float32() const {
-  return device.device_type == kDLCPU && is_all(DType::kFloat32);
+  return device.device_type == kDLCPU && precision == DType::kFloat32 && is_all(DType::kFloat32);
 }
 
 void Composite::add(const Graph& graph, Role role, Value value) {
   value.constant.reset();
-  if (role == Role::kWeight || role == Role::kBias) value = with_constant(graph, std::move(value));
+  if (role == Role::kWeight || role == Role::kBias || role == Role::kScale) value = with_constant(graph, std::move(value));
   operands.push_back({role, std::move(value)});
 }
 
+void copy_elements(const Value& value, void* to) {
+  copy_constant(value, [&]<class T>(const T* /*from*/) { return static_cast<T*>(to); });
+}
+
 void copy_floats(const Value& value, float* to) {
-  std::vector<std::int64_t> shape = evaluate(value.shape, {});
-  std::vector<std::int64_t> strides = evaluate(value.strides, {});
-  if (shape.empty()) shape = strides = {1};
-  copy_axis(shape, strides, 0, static_cast<const float*>(value.constant->data), to);
+  copy_constant(value, [&](const void* /*from*/) { return to; });
 }
 
 std::vector<float> floats_of(const Value& value) {

@@ -56,15 +56,15 @@ enum class Role : std::uint8_t {
   kOutput,
   kLogSumExp,
   kGradient,
-  kArgument
+  kArgument,
+  kScale
 };
 
-/// result = activation(root + bias + residual). docs/backends.md lists each root's operands.
+/// result = activation(root * scale + bias + residual). docs/backends.md lists each root's operands.
 struct Composite {
   struct Operand {
     Role role;
-    /// Its `constant` is set, and points at its own first element, if it is a weight or a bias that
-    /// is known now. A step gets the other operands in each run, in this order.
+    /// Its `constant` is set, and points at its own first element, if it is a weight, a scale or a bias that is known now. A step gets the other operands in each run, in this order.
     Value value;
   };
 
@@ -74,6 +74,9 @@ struct Composite {
   std::vector<Operand> operands;
   std::vector<Value> results;
   cpu::Activation activation;
+  /// On the CPU, bfloat16 or int8 if the root's factors are taken in that dtype, and summed in 32
+  /// bits. Operands may still be float32, and are then rounded or quantised as they are read.
+  DType precision = DType::kFloat32;
   /// Whether the graph returns `data`, as a forward pass does to save it for the backward one.
   bool data_is_saved = false;
 
@@ -86,9 +89,9 @@ struct Composite {
     return std::get<Root>(root);
   }
 
-  /// For people, as in `conv2d_bias_relu`.
+  /// For people, as in `conv2d_bias_relu` or `dense_bias.int8`.
   [[nodiscard]] std::string name() const;
-  /// Whether it has a bias, a residual or an activation.
+  /// Whether it has a scale, a bias, a residual or an activation.
   [[nodiscard]] bool has_epilogue() const;
   /// Null if there is no such operand.
   [[nodiscard]] const Value* find(Role role) const;
@@ -96,13 +99,16 @@ struct Composite {
   [[nodiscard]] std::optional<std::size_t> position(Role role) const;
   /// Whether all its operands and results have this dtype.
   [[nodiscard]] bool is_all(DType dtype) const;
+  /// Its precision too.
   [[nodiscard]] bool is_cpu_float32() const;
 
   /// `value` is one of `graph`'s, or a view of one.
   void add(const Graph& graph, Role role, Value value);
 };
 
-/// The elements of a constant float32 value, which has strides of any kind, in row-major order.
+/// The elements of a constant float32, bfloat16 or int8 value, which has strides of any kind, in
+/// row-major order. The first keeps their dtype.
+void copy_elements(const Value& value, void* to);
 void copy_floats(const Value& value, float* to);
 [[nodiscard]] std::vector<float> floats_of(const Value& value);
 

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "graph/ir/match.h"
+#include "graph/ir/narrow.h"
 
 namespace opbridge {
 namespace {
@@ -72,7 +73,7 @@ class Folder {
   [[nodiscard]] bool can_fold(const Node& node) const {
     const auto* call = std::get_if<Call>(&node.work);
     // The kernels behind other ops can be replaced.
-    if (call == nullptr || !call->pure || !call->is_aten()) return false;
+    if (call == nullptr || !call->pure || !call->is_aten() || narrow_dtype(*call)) return false;
     std::size_t allowed = kMostGrowth;
     for (const ValueId id : node.operands) {
       const Value& value = graph_.values[id];

@@ -5,6 +5,7 @@
 
 #include "graph/ir/edit.h"
 #include "graph/ir/match.h"
+#include "graph/ir/narrow.h"
 #include "graph/offload/match/activations.h"
 #include "graph/offload/match/roots.h"
 
@@ -104,31 +105,52 @@ class ScaleFolder {
     return true;
   }
 
-  void rewrite(Node& node, const Composite& layer, const std::vector<Channel>& channels) {
-    const Value& given = *layer.find(Role::kWeight);
+  ValueId scaled_weight(const Value& given, const std::vector<Channel>& channels) {
     const NewFloats weight = add_floats(graph_, host_, given.shape);
-    const NewFloats bias = add_floats(graph_, host_, {given.shape[0]});
     copy_floats(given, weight.data);
     graph_.values[given.base].constant.reset();
     const std::int64_t count = *product(given.shape).constant() / std::ssize(channels);
     for (std::int64_t channel = 0; channel < std::ssize(channels); ++channel) {
-      bias.data[channel] = static_cast<float>(channels[channel].shift);
       for (float& value : std::span(weight.data + channel * count, count)) {
         value = static_cast<float>(value * channels[channel].scale);
       }
     }
+    return weight.id;
+  }
+
+  /// `factors` may be null.
+  ValueId add_vector(const std::vector<Channel>& channels, double Channel::* field,
+                     const Value* factors) {
+    const NewFloats made = add_floats(graph_, host_, {std::ssize(channels)});
+    std::fill_n(made.data, channels.size(), 1.0F);
+    if (factors != nullptr) copy_floats(*factors, made.data);
+    for (std::size_t at = 0; at < channels.size(); ++at)
+      made.data[at] = static_cast<float>(made.data[at] * channels[at].*field);
+    return made.id;
+  }
+
+  /// A narrow weight would be rounded a second time, so its layer gets the scales as a stage.
+  void rewrite(Node& node, const Composite& layer, const std::vector<Channel>& channels) {
+    const bool is_narrow = layer.precision != DType::kFloat32;
+    const Value& given = *layer.find(Role::kWeight);
+    const ValueId weight = is_narrow ? add_view(graph_, given) : scaled_weight(given, channels);
+    const ValueId bias = add_vector(channels, &Channel::shift, nullptr);
     const ValueId data = add_view(graph_, *layer.find(Role::kData));
     if (layer.is<Dense>()) {
-      node = make_dense(graph_, node.name, data, weight.id, bias.id, node.results[0]);
-      return;
+      node = make_dense(graph_, node.name, data, weight, bias, node.results[0]);
+    } else {
+      std::vector<std::pair<std::string, Attribute>> settings = std::get<Call>(node.work).arguments;
+      std::erase_if(settings, [](const std::pair<std::string, Attribute>& setting) {
+        return setting.first == "bias" || setting.first == kPrecisionArgument ||
+               setting.second.as<Attribute::Tensor>() != nullptr;
+      });
+      node = make_call(graph_, node.name, "aten::convolution",
+                       {{"input", data}, {"weight", weight}, {"bias", bias}}, std::move(settings),
+                       node.results[0]);
     }
-    std::vector<std::pair<std::string, Attribute>> settings = std::get<Call>(node.work).arguments;
-    std::erase_if(settings, [](const auto& setting) {
-      return setting.first == "input" || setting.first == "weight" || setting.first == "bias";
-    });
-    node = make_call(graph_, node.name, "aten::convolution",
-                     {{"input", data}, {"weight", weight.id}, {"bias", bias.id}},
-                     std::move(settings), node.results[0]);
+    if (!is_narrow) return;
+    const ValueId scales = add_vector(channels, &Channel::scale, layer.find(Role::kScale));
+    make_narrow(graph_, node, layer.precision, scales);
   }
 
   Graph& graph_;

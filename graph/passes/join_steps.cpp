@@ -12,7 +12,7 @@ namespace {
 bool join_into(const Graph& graph, const Node& node, Node& reader) {
   const auto* first = std::get_if<Offloaded>(&node.work);
   auto* second = std::get_if<Offloaded>(&reader.work);
-  if (first == nullptr || second == nullptr || first->backend != second->backend ||
+  if (first == nullptr || second == nullptr || first->backend != second->backend || first->backend == nullptr ||
       first->backend->join == nullptr) {
     return false;
   }

@@ -12,7 +12,9 @@ namespace {
 
 /// Some of ATen's ops rely on the strides that they were traced with.
 bool takes_gaps(const Node& reader, const Value& operand) {
-  const OpTraits& traits = *std::get<Call>(reader.work).traits;
+  const auto* call = std::get_if<Call>(&reader.work);
+  if (call == nullptr) return false;
+  const OpTraits& traits = *call->traits;
   return reader.match() != nullptr || !traits.in_place.empty() ||
          traits.root == OpTraits::Root::kBatchMatmul || traits.root == OpTraits::Root::kDense ||
          (traits.root == OpTraits::Root::kAttention && operand.strides.back() == 1);
@@ -64,9 +66,9 @@ Graph keep_gaps(Graph graph) {
   std::vector<std::vector<ValueId>> views(graph.values.size());
   for (ValueId id = 0; id < graph.values.size(); ++id) views[graph.values[id].base].push_back(id);
   for (const Node& node : graph.nodes) {
-    const Call& call = std::get<Call>(node.work);
-    const Attribute::Tensor* self = call.tensor("self");
-    if (call.traits->in_place.empty() || self == nullptr || node.results.size() != 1) continue;
+    const auto* call = std::get_if<Call>(&node.work);
+    const Attribute::Tensor* self = call == nullptr ? nullptr : call->tensor("self");
+    if (self == nullptr || call->traits->in_place.empty() || node.results.size() != 1) continue;
     const Value old = graph.values[node.operands[self->position]];
     const bool is_state = uses.producer(old.base) || graph.is_written(old.base);
     if (is_state && !dense_order(old) && is_whole(graph, old) &&

@@ -1,9 +1,11 @@
 #include "graph/passes/merge_siblings.h"
 
 #include <algorithm>
+#include <map>
 #include <unordered_map>
 
 #include "graph/ir/edit.h"
+#include "graph/ir/narrow.h"
 #include "graph/ir/views.h"
 #include "graph/offload/match/chain.h"
 #include "graph/offload/match/roots.h"
@@ -22,17 +24,19 @@ class SiblingMerger {
       : graph_(graph), host_(host), uses_(graph), merged_(graph.nodes.size()) {}
 
   void run() {
-    std::unordered_map<ViewKey, std::vector<Sibling>, ViewKey::Hash> families;
+    std::unordered_map<ViewKey, std::map<DType, std::vector<Sibling>>, ViewKey::Hash> families;
     for (std::size_t at = 0; at < graph_.nodes.size(); ++at) {
       if (graph_.nodes[at].match() != nullptr) continue;
       std::vector<Chain> chains = chains_from(graph_, uses_, at);
       if (chains.size() != 1 || !can_merge(chains[0].composite)) continue;
       const ViewKey key(*chains[0].composite.find(Role::kData));
-      families[key].push_back({at, std::move(chains[0].composite)});
+      const DType precision = chains[0].composite.precision;
+      families[key][precision].push_back({at, std::move(chains[0].composite)});
     }
-    for (auto& [key, family] : families) {
-      if (family.size() > 1) merge(std::exchange(family, {}));
-    }
+    for (auto& [key, by_precision] : families) {
+ for (auto& [precision, family] : by_precision) {
+      if (family.size() > 1) merge(std::exchange(family, {}), precision);
+    }}
     remove_nodes(graph_, merged_);
   }
 
@@ -63,20 +67,23 @@ class SiblingMerger {
     return can;
   }
 
-  void merge(const std::vector<Sibling>& family) {
+  void merge(const std::vector<Sibling>& family, DType precision) {
     const Value& data = *family[0].layer.find(Role::kData);
     Size width;
     for (const Sibling& sibling : family) width = width + sibling.layer.results[0].shape[1];
     const std::int64_t depth = *family[0].layer.find(Role::kWeight)->shape[1].constant();
-    const NewFloats weight = add_floats(graph_, host_, {width, depth});
+    const NewConstant weight = add_constant(graph_, host_, precision, {width, depth});
+    const NewFloats scales = add_floats(graph_, host_, {width});
     const NewFloats bias = add_floats(graph_, host_, {width});
     const ValueId wide = graph_.add(DType::kFloat32, {data.shape[0], width}, {width, 1});
     std::fill_n(bias.data, *width.constant(), 0.0F);
+    std::fill_n(scales.data, *width.constant(), 1.0F);
     std::int64_t column = 0;
     for (const auto& [node, layer] : family) {
-      copy_floats(*layer.find(Role::kWeight), weight.data + column * depth);
+      copy_elements(*layer.find(Role::kWeight), weight.bytes + column * depth * size_of(precision));
       graph_.values[layer.find(Role::kWeight)->base].constant.reset();
       if (const Value* given = layer.find(Role::kBias)) copy_floats(*given, bias.data + column);
+      if (const Value* given = layer.find(Role::kScale)) copy_floats(*given, scales.data + column);
       const Value& result = layer.results[0];
       for_each_read(result.base, [&](const Node& /*reader*/, ValueId& id) {
         const Value& view = graph_.values[id];
@@ -88,6 +95,7 @@ class SiblingMerger {
     }
     Node merged = make_dense(graph_, graph_.nodes[family[0].node].name, add_view(graph_, data),
                              weight.id, bias.id, wide);
+    if (precision != DType::kFloat32) make_narrow(graph_, merged, precision, scales.id);
     for (const Sibling& sibling : family) {
       const std::vector<std::string>& modules = graph_.nodes[sibling.node].modules;
       merged.modules.insert(merged.modules.end(), modules.begin(), modules.end());

@@ -37,6 +37,11 @@ struct StepKey {
   std::vector<ViewKey> operands;
 };
 
+bool is_factor(Role role) {
+  using enum Role;
+  return role == kData || role == kWeight || role == kQuery || role == kKey || role == kValue;
+}
+
 class Offloader {
  public:
   Offloader(Graph& graph, const Host& host)
@@ -91,7 +96,8 @@ class Offloader {
         .step = step,
         .backend = &backend,
         .returns_results = backend.returns_results,
-        .gives_channels_last = offer.pattern->layout == Pattern::Layout::kChannelsLast};
+        .gives_channels_last = offer.pattern->layout == Pattern::Layout::kChannelsLast,
+ .can_round_result = backend.follows_dtypes && composite.precision != DType::kFloat32};
     Node node{work.name};
     for (const auto& [role, value] : composite.operands) {
       if (value.constant) {
@@ -103,6 +109,7 @@ class Offloader {
       node.operands.push_back(add_view(graph_, value));
       work.takes_channels_last.push_back(work.gives_channels_last &&
                                          (role == Role::kData || role == Role::kResidual));
+      work.rounds.push_back(backend.follows_dtypes && composite.precision == DType::kBFloat16 && is_factor(role));
     }
     for (const Value& result : composite.results) {
       node.results.push_back(graph_.add(result.dtype, result.shape, result.strides));

@@ -11,6 +11,7 @@
 #include "graph/passes/fold_constants.h"
 #include "graph/passes/fold_scales.h"
 #include "graph/passes/fuse.h"
+#include "graph/passes/fuse_casts.h"
 #include "graph/passes/group_heads.h"
 #include "graph/passes/isolate_outputs.h"
 #include "graph/passes/join_steps.h"
@@ -21,6 +22,7 @@
 #include "graph/passes/place_writes.h"
 #include "graph/passes/propagate_layouts.h"
 #include "graph/passes/split_column_sums.h"
+#include "graph/passes/widen_products.h"
 #include "kernels/base/error.h"
 #include "kernels/base/text.h"
 
@@ -29,7 +31,7 @@ namespace {
 
 constexpr std::array kOptionalPasses{
     "common_subexpressions", "fold_constants", "group_heads", "dead_code",  "keep_gaps",
-    "fold_scales",           "merge_siblings", "offload",     "join_steps", "inline",
+    "fold_scales",           "merge_siblings", "offload",     "join_steps", "fuse_casts", "inline",
     "split_column_sums",     "partition",      "fuse",        "plan_memory"};
 
 template <class Pass>
@@ -66,8 +68,11 @@ Graph simplify(Graph graph, const Framework& framework, const PassWatcher& watch
   run(graph, "merge_siblings", watch,
       [&](Graph given) { return merge_siblings(std::move(given), host); });
   run(graph, "offload", watch, [&](Graph given) { return offload(std::move(given), host); });
+  run(graph, "widen_products", watch,
+ [&](Graph given) { return widen_products(std::move(given), host); });
   run(graph, "propagate_layouts", watch, propagate_layouts);
   run(graph, "join_steps", watch, join_steps);
+  run(graph, "fuse_casts", watch, fuse_casts);
   run(graph, "find_updates", watch,
       [&](Graph given) { return find_updates(std::move(given), framework); });
   run(graph, "isolate_outputs", watch, isolate_outputs);

@@ -9,6 +9,18 @@ namespace opbridge {
 /// The environment variable OPBRIDGE_MAX_CPU_LEVEL, read once, can lower it.
 [[nodiscard]] int cpu_level();
 
+/// The instructions for narrow numbers, which belong to no level.
+struct CpuExtensions {
+  /// AVX512-BF16.
+  bool bfloat16 = false;
+  /// AVX512-VNNI at level 4, and AVX-VNNI at level 3.
+  bool vnni = false;
+  bool amx = false;
+};
+
+/// Those that the processor has for code of `level`. None if OPBRIDGE_MAX_CPU_LEVEL lowers its own.
+[[nodiscard]] CpuExtensions cpu_extensions(int level = cpu_level());
+
 /// OPBRIDGE_MAX_CPU_LEVEL, or 4 if that is not set.
 [[nodiscard]] int allowed_cpu_level();
 

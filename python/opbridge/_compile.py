@@ -17,6 +17,7 @@ def compile(
     dynamic_shapes: Any = None,
     freeze: bool = False,
     *,
+    precision: str | None = None,
     cuda_graph: bool = False,
 ) -> GraphModule:
     """Trace a module or function, and compile it into one native call.
@@ -29,11 +30,15 @@ def compile(
     order, each compiled when it is first needed. With ``freeze`` it takes a copy of the weights
     instead, which allows more optimisation but no derivative.
 
+    A frozen graph on the CPU takes a ``precision`` of ``"bfloat16"`` or ``"int8"`` for its matmuls
+    and convolutions. A layer that loses too much on the example stays wider, and ``explain()``
+    gives each one's precision and error, so the example should be real data.
+
     On a GPU, ``cuda_graph`` captures the launches once for each shape, and then replays them.
     """
     # Importing the tracer takes seconds.
     from opbridge._compiler.exported import compile_exported
+    from opbridge._compiler.options import Options
 
-    return cast(
-        GraphModule, compile_exported(model, example_inputs, dynamic_shapes, freeze, cuda_graph)
-    )
+    options = Options(freeze, precision, cuda_graph)
+    return cast(GraphModule, compile_exported(model, example_inputs, dynamic_shapes, options))

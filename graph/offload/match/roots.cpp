@@ -4,6 +4,7 @@
 
 #include "graph/ir/edit.h"
 #include "graph/ir/match.h"
+#include "graph/ir/narrow.h"
 
 namespace opbridge {
 namespace {
@@ -46,6 +47,15 @@ class RootReader {
       default:
         return other_op();
     }
+  }
+
+  /// Follows `read`.
+  void read_precision() {
+    if (graph_.device.device_type != kDLCPU || composite.is<MaxPool>() || composite.is<OtherOp>())
+      return;
+    if (composite.operands[0].value.dtype == DType::kBFloat16) composite.precision = DType::kBFloat16;
+    composite.precision = narrow_dtype(call_).value_or(composite.precision);
+    operand(Role::kScale, kScalesArgument);
   }
 
   Composite composite;
@@ -159,6 +169,7 @@ std::optional<Composite> find_root(const Graph& graph, const Uses& uses, const N
   }
   RootReader reader(graph, node);
   if (!reader.read()) return std::nullopt;
+  reader.read_precision();
   Composite& root = reader.composite;
   root.device = graph.device;
   const Value* data = root.find(Role::kData);
@@ -174,7 +185,10 @@ std::optional<Composite> find_root(const Graph& graph, const Uses& uses, const N
 bool is_layer(const Composite& root) { return root.is<Convolution>() || root.is<Dense>(); }
 
 bool has_own_weights(const Composite& root, const Uses& uses) {
-  return is_layer(root) && root.is_cpu_float32() && !root.position(Role::kWeight) &&
+  const Value* bias = root.find(Role::kBias);
+  const bool is_narrow = root.precision != DType::kFloat32 && root.results[0].dtype == DType::kFloat32 &&
+ (bias == nullptr || bias->dtype == DType::kFloat32);
+  return is_layer(root) && (root.is_cpu_float32() || is_narrow) && !root.position(Role::kWeight) &&
          !root.position(Role::kBias) && !root.position(Role::kResidual) &&
          uses.count(root.find(Role::kWeight)->base) == 1;
 }

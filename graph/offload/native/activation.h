@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "graph/offload/native/precision.h"
+
 namespace opbridge::cpu {
 
 /// Each is PyTorch's function of that name, and keeps NaN.
@@ -25,14 +27,16 @@ struct Activation {
   float high = __builtin_inff();
 };
 
-/// result = activation(product + bias + residual)
+/// result = activation(product * scale + bias + residual)
 struct Epilogue {
   /// One for each column, side by side. May be null.
   const float* bias = nullptr;
   /// Columns side by side, and rows `residual_stride` elements apart. May be null.
-  const float* residual = nullptr;
+  ConstPointer residual;
   std::int64_t residual_stride = 0;
   Activation activation;
+  /// As the bias. Only a product of narrow factors may have it, or a residual that is not float32.
+  const float* scale = nullptr;
 };
 
 }  // namespace opbridge::cpu

@@ -1,22 +1,25 @@
-// Float32 scaled dot-product attention, whose scores never leave the cache.
+// Scaled dot-product attention, whose scores never leave the cache.
 #pragma once
 
 #include <cstdint>
 
-#include "graph/offload/native/machine.h"
+#include "graph/offload/native/packed_matrix.h"
 
 namespace opbridge::cpu {
 
 /// [batch][head][row][column], with the columns side by side. Strides count elements.
-template <class Element>
+template <class Start>
 struct Heads {
-  Element* data = nullptr;
+  Start data;
   std::int64_t batch_stride = 0;
   std::int64_t head_stride = 0;
   std::int64_t row_stride = 0;
 
-  [[nodiscard]] Element* at(std::int64_t batch, std::int64_t head, std::int64_t row) const {
-    return data + batch * batch_stride + head * head_stride + row * row_stride;
+  [[nodiscard]] Start at(std::int64_t batch, std::int64_t head, std::int64_t row) const {
+    return data + (batch * batch_stride + head * head_stride + row * row_stride);
+  }
+  [[nodiscard]] Matrix from(std::int64_t batch, std::int64_t head, std::int64_t row) const {
+    return {at(batch, head, row), row_stride};
   }
 };
 
@@ -34,15 +37,21 @@ struct Attention {
   /// Query i sees the keys up to i.
   bool is_causal = false;
 
-  Heads<const float> query;
-  Heads<const float> key;
-  Heads<const float> value;
+  Heads<ConstPointer> query;
+  Heads<ConstPointer> key;
+  Heads<ConstPointer> value;
   /// A column for each key. May be null.
-  Heads<const float> mask;
-  Heads<float> output;
+  Heads<ConstPointer> mask;
+  Heads<Pointer> output;
   /// One column, for the backward pass. May be null.
-  Heads<float> log_sum_exp;
+  Heads<Pointer> log_sum_exp;
+  /// Of the factors of its products, as in Matmul. The softmax is float32, as is `log_sum_exp`.
+  Precision precision = Precision::kFloat32;
 };
+
+/// `count` values of a row of the mask as floats, for which `spare` has room. Null with no mask.
+[[nodiscard]] const float* mask_row(const Machine& machine, const Attention& problem,
+ std::int64_t batch, std::int64_t head, std::int64_t row, std::int64_t first, std::int64_t count, float* spare);
 
 void attend(const Machine& machine, const Attention& problem);
 

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "graph/offload/native/panels.h"
+
 namespace opbridge::cpu {
 namespace {
 
@@ -16,8 +18,10 @@ class BackwardAttention {
   BackwardAttention(const Machine& machine, const AttentionGradients& problem)
       : machine_(machine),
         routines_(machine.routines()),
+        multiplier_(machine, problem.forward.precision),
         g_(problem),
         p_(problem.forward),
+        is_narrow_(p_.precision != Precision::kFloat32),
         rows_(p_.is_causal && p_.queries <= 256 ? kMostRows / 2 : kMostRows),
         padded_width_(round_up(p_.width, kLineFloats)) {}
 
@@ -25,11 +29,17 @@ class BackwardAttention {
     const std::int64_t groups = p_.heads / p_.group;
     const double work = 5.0 * static_cast<double>(p_.batch * p_.heads * p_.queries) *
                         static_cast<double>(p_.keys * (p_.width + 8));
-    const std::int64_t floats =
-        (3 * kMostKeys + 2 * kMostRows) * padded_width_ + 2 * kMostRows * kStride;
+    std::int64_t floats = 0;
+    lay_out([&](std::int64_t count) -> float* {
+      floats += count;
+      return nullptr;
+    });
     machine_.run(p_.batch * groups, machine_.workers_for(work), floats,
                  [&](std::int64_t task, Worker& worker) {
-                   compute(task / groups, task % groups, worker.scratch);
+                   float* next = worker.scratch;
+                   compute(task / groups, task % groups, lay_out([&](std::int64_t count) {
+                             return std::exchange(next, next + count);
+                           }));
                  });
   }
 
@@ -43,147 +53,191 @@ class BackwardAttention {
   struct Rows {
     std::int64_t batch, head, first, count;
 
-    template <class Element>
-    [[nodiscard]] Element* in(const Heads<Element>& heads) const {
+    template <class Start>
+    [[nodiscard]] Start in(const Heads<Start>& heads) const {
       return heads.at(batch, head, first);
     }
   };
 
-  /// A right operand, in panels.
-  struct Packed {
+  /// Where a gradient is summed in float32.
+  struct Sums {
     float* data;
-    std::int64_t depth, columns;
+    std::int64_t stride;
   };
 
   struct Scratch {
-    Packed keys_across, values_across, keys;
-    float *queries, *given, *weights, *gradients;
+    float *packed_keys, *right, *left, *weights, *gradients, *mask, *outputs;
+    /// For gradients that are narrow: the task's queries', and the block's keys' and values'.
+    float *query_sums, *key_sums, *value_sums;
   };
 
-  [[nodiscard]] Packed pack(const Slab& whole, float* to) const {
-    for (std::int64_t column = 0; column < whole.width; column += routines_.panel_width) {
-      Slab panel = whole;
-      panel.data += column * whole.width_stride;
-      panel.width = std::min(routines_.panel_width, whole.width - column);
-      routines_.pack_panel(panel, to + column * whole.depth);
-    }
-    return {to, whole.depth, whole.width};
+  /// A block of keys.
+  struct Keys {
+    Rows rows;
+    Panels across, values_across, down;
+    Sums key_sums, value_sums;
+  };
+
+  template <class Take>
+  Scratch lay_out(const Take& take) const {
+    const std::int64_t sum_width = is_narrow_ ? padded_width_ : 0;
+    return {take(3 * kMostKeys * padded_width_),
+            take(kMostRows * padded_width_),
+            take(copy_floats_for(kMostRows, std::max(p_.width, kMostKeys), p_.precision)),
+            take(kMostRows * kStride),
+            take(kMostRows * kStride),
+            take(kMostKeys),
+            take(2 * copy_floats_for(kMostRows, p_.width, Precision::kFloat32)),
+            take(p_.group * p_.queries * sum_width),
+            take(kMostKeys * sum_width),
+            take(kMostKeys * sum_width)};
   }
 
-  [[nodiscard]] Packed pack_rows(const Heads<const float>& heads, const Rows& rows,
+  [[nodiscard]] Panels pack_down(const Heads<ConstPointer>& heads, const Rows& rows,
                                  float* to) const {
-    return pack({rows.in(heads), rows.count, heads.row_stride, p_.width, 1}, to);
+    return multiplier_.pack({rows.in(heads), rows.count, heads.row_stride, p_.width, 1}, to);
   }
 
-  [[nodiscard]] Packed pack_across(const Heads<const float>& heads, const Rows& rows,
+  [[nodiscard]] Panels pack_across(const Heads<ConstPointer>& heads, const Rows& rows,
                                    float* to) const {
-    return pack({rows.in(heads), p_.width, 1, rows.count, heads.row_stride}, to);
+    return multiplier_.pack({rows.in(heads), p_.width, 1, rows.count, heads.row_stride}, to);
   }
 
-  /// `whole` has all but `b`, and may use fewer of its rows and columns than there are.
-  void multiply(const PanelProduct& whole, const Packed& b, bool adds) const {
-    for (std::int64_t column = 0; column < whole.columns; column += routines_.panel_width) {
-      PanelProduct product = whole;
-      product.columns = std::min(routines_.panel_width, whole.columns - column);
-      product.b = b.data + column * b.depth;
-      product.b_stride =
-          round_up(std::min(routines_.panel_width, b.columns - column), routines_.lanes);
-      product.c += column;
-      continue_sum(product, !adds, true);
-      routines_.multiply(product);
-    }
+  [[nodiscard]] WordRows rows_as(Precision precision, const Heads<ConstPointer>& heads,
+                                 const Rows& rows, float* spare) const {
+    return as_words(machine_, {rows.in(heads), heads.row_stride}, rows.count, p_.width, precision,
+                    spare);
   }
 
-  void clear(const Heads<float>& heads, const Rows& rows) const {
-    for (std::int64_t row = 0; row < rows.count; ++row)
-      std::fill_n(rows.in(heads) + row * heads.row_stride, p_.width, 0.0F);
+  [[nodiscard]] Sums sums_of(const Heads<Pointer>& heads, const Rows& rows, float* spare) const {
+    return is_narrow_ ? Sums{spare, padded_width_} : Sums{rows.in(heads).as(), heads.row_stride};
   }
 
-  void compute(std::int64_t batch, std::int64_t group, float* memory) const {
-    const auto take = [&](std::int64_t floats) { return std::exchange(memory, memory + floats); };
-    float* const packed = take(3 * kMostKeys * padded_width_);
-    Scratch scratch{.queries = take(kMostRows * padded_width_),
-                    .given = take(kMostRows * padded_width_),
-                    .weights = take(kMostRows * kStride),
-                    .gradients = take(kMostRows * kStride)};
-    for (std::int64_t head = group * p_.group; p_.keys == 0 && head < (group + 1) * p_.group;
-         ++head) {
-      clear(g_.query, {batch, head, 0, p_.queries});
-    }
+  [[nodiscard]] Sums query_sums(const Rows& rows, const Scratch& scratch) const {
+    const std::int64_t row = rows.head % p_.group * p_.queries + rows.first;
+    return sums_of(g_.query, rows, scratch.query_sums + (is_narrow_ ? row * padded_width_ : 0));
+  }
+
+  [[nodiscard]] Sums cleared(const Sums& sums, std::int64_t rows) const {
+    for (std::int64_t row = 0; row < rows; ++row)
+      std::fill_n(sums.data + row * sums.stride, p_.width, 0.0F);
+    return sums;
+  }
+
+  void deliver(const Sums& sums, const Heads<Pointer>& heads, const Rows& rows) const {
+    if (!is_narrow_) return;
+    routines_.copy_rows(
+        {sums.data, sums.stride, 1, rows.in(heads), heads.row_stride, rows.count, p_.width});
+  }
+
+  void compute(std::int64_t batch, std::int64_t group, const Scratch& scratch) const {
+    const std::int64_t first_head = group * p_.group;
     for (std::int64_t key = 0; key < p_.keys; key += kMostKeys) {
-      const Rows keys{batch, group, key, std::min(kMostKeys, p_.keys - key)};
-      clear(g_.key, keys);
-      clear(g_.value, keys);
-      scratch.keys_across = pack_across(p_.key, keys, packed);
-      scratch.values_across = pack_across(p_.value, keys, packed + kMostKeys * padded_width_);
-      scratch.keys = pack_rows(p_.key, keys, packed + 2 * kMostKeys * padded_width_);
-      for (std::int64_t head = group * p_.group; head < (group + 1) * p_.group; ++head) {
+      const Rows rows{batch, group, key, std::min(kMostKeys, p_.keys - key)};
+      const Keys keys{rows,
+                      pack_across(p_.key, rows, scratch.packed_keys),
+                      pack_across(p_.value, rows, scratch.packed_keys + kMostKeys * padded_width_),
+                      pack_down(p_.key, rows, scratch.packed_keys + 2 * kMostKeys * padded_width_),
+                      cleared(sums_of(g_.key, rows, scratch.key_sums), rows.count),
+                      cleared(sums_of(g_.value, rows, scratch.value_sums), rows.count)};
+      for (std::int64_t head = first_head; head < first_head + p_.group; ++head) {
         for (std::int64_t row = p_.is_causal ? key : 0; row < p_.queries; row += rows_) {
           compute({batch, head, row, std::min(rows_, p_.queries - row)}, keys, scratch);
         }
       }
+      deliver(keys.key_sums, g_.key, rows);
+      deliver(keys.value_sums, g_.value, rows);
+    }
+    for (std::int64_t head = first_head; head < first_head + p_.group; ++head) {
+      const Rows all{batch, head, 0, p_.queries};
+      const Sums sums = query_sums(all, scratch);
+      deliver(p_.keys == 0 ? cleared(sums, p_.queries) : sums, g_.query, all);
     }
   }
 
-  void compute(const Rows& queries, Rows keys, const Scratch& scratch) const {
+  void compute(const Rows& queries, const Keys& block, const Scratch& scratch) const {
+    Rows keys = block.rows;
     if (p_.is_causal) keys.count = std::min(keys.count, queries.first + queries.count - keys.first);
-    const auto by_keys = [&](const Heads<const float>& left, const Packed& right, float* to) {
-      multiply({.rows = queries.count,
-                .columns = round_up(keys.count, routines_.lanes),
-                .a = queries.in(left),
-                .depth = p_.width,
-                .a_stride = left.row_stride,
-                .c = to,
-                .c_stride = kStride},
-               right, false);
+    const auto by_keys = [&](const Heads<ConstPointer>& heads, const Panels& right, float* to) {
+      const WordRows left = rows_as(p_.precision, heads, queries, scratch.left);
+      multiplier_.multiply({.rows = queries.count,
+                            .columns = round_up(keys.count, routines_.lanes),
+                            .a = left.words,
+                            .depth = right.depth,
+                            .a_stride = left.stride,
+                            .c = to,
+                            .c_stride = kStride},
+                           right);
     };
-    by_keys(p_.query, scratch.keys_across, scratch.weights);
-    by_keys(g_.given, scratch.values_across, scratch.gradients);
-    for (std::int64_t row = 0; row < queries.count; ++row)
-      differentiate(queries, row, keys, scratch);
+    by_keys(p_.query, block.across, scratch.weights);
+    by_keys(g_.given, block.values_across, scratch.gradients);
+    differentiate(queries, keys, scratch);
 
-    multiply({.rows = queries.count,
-              .columns = p_.width,
-              .a = scratch.gradients,
-              .depth = keys.count,
-              .a_stride = kStride,
-              .c = queries.in(g_.query),
-              .c_stride = g_.query.row_stride},
-             scratch.keys, keys.first != 0);
-    const auto by_queries = [&](const float* left, const Packed& right, const Heads<float>& to) {
-      multiply({.rows = keys.count,
-                .columns = p_.width,
-                .a = left,
-                .a_step = kStride,
-                .depth = queries.count,
-                .a_stride = 1,
-                .c = keys.in(to),
-                .c_stride = to.row_stride},
-               right, true);
-    };
-    by_queries(scratch.gradients, pack_rows(p_.query, queries, scratch.queries), g_.key);
-    by_queries(scratch.weights, pack_rows(g_.given, queries, scratch.given), g_.value);
+    const WordRows gradients = as_words(machine_, {scratch.gradients, kStride}, queries.count,
+                                        keys.count, p_.precision, scratch.left);
+    const Sums sums = query_sums(queries, scratch);
+    multiplier_.multiply({.rows = queries.count,
+                          .columns = p_.width,
+                          .a = gradients.words,
+                          .depth = multiplier_.words(keys.count),
+                          .a_stride = gradients.stride,
+                          .c = sums.data,
+                          .c_stride = sums.stride},
+                         block.down, keys.first != 0);
+    add_by_queries(scratch.gradients, p_.query, queries, keys, block.key_sums, scratch);
+    add_by_queries(scratch.weights, g_.given, queries, keys, block.value_sums, scratch);
   }
 
-  void differentiate(const Rows& queries, std::int64_t row, const Rows& keys,
-                     const Scratch& scratch) const {
-    const Rows own{queries.batch, queries.head, queries.first + row, 1};
-    routines_.softmax_backward({
-        .scores = {scratch.weights + row * kStride, keys.count,
-                   p_.is_causal ? std::min(keys.count, own.first + 1 - keys.first) : keys.count,
-                   p_.scale, p_.mask.data != nullptr ? own.in(p_.mask) + keys.first : nullptr},
-        .gradients = scratch.gradients + row * kStride,
-        .log_sum_exp = *own.in(p_.log_sum_exp),
-        .output = own.in(p_.output),
-        .output_gradient = own.in(g_.given),
-        .width = p_.width,
-    });
+  /// to += scores^T * heads
+  void add_by_queries(const float* scores, const Heads<ConstPointer>& heads, const Rows& queries,
+                      const Rows& keys, const Sums& to, const Scratch& scratch) const {
+    // A wide panel is a left factor that lies by columns.
+    if (is_narrow_) {
+      machine_.products(p_.precision)
+          .pack_panel({scores, queries.count, kStride, keys.count, 1}, scratch.left);
+    }
+    multiplier_.multiply({.rows = keys.count,
+                          .columns = p_.width,
+                          .a = is_narrow_ ? scratch.left : scores,
+                          .a_step = is_narrow_ ? round_up(keys.count, routines_.lanes) : kStride,
+                          .depth = multiplier_.words(queries.count),
+                          .a_stride = 1,
+                          .c = to.data,
+                          .c_stride = to.stride},
+                         pack_down(heads, queries, scratch.right), true);
+  }
+
+  void differentiate(const Rows& queries, const Rows& keys, const Scratch& scratch) const {
+    const Heads<Pointer>& output = p_.output;
+    const WordRows outputs = rows_as(
+        Precision::kFloat32, {output.data, output.batch_stride, output.head_stride, output.row_stride},
+        queries, scratch.outputs);
+    const WordRows given =
+        rows_as(Precision::kFloat32, g_.given, queries,
+                scratch.outputs + copy_floats_for(kMostRows, p_.width, Precision::kFloat32));
+    for (std::int64_t row = 0; row < queries.count; ++row) {
+      const Rows own{queries.batch, queries.head, queries.first + row, 1};
+      routines_.softmax_backward({
+          .scores = {scratch.weights + row * kStride, keys.count,
+                     p_.is_causal ? std::min(keys.count, own.first + 1 - keys.first) : keys.count,
+                     p_.scale,
+                     mask_row(machine_, p_, own.batch, own.head, own.first, keys.first, keys.count,
+                              scratch.mask)},
+          .gradients = scratch.gradients + row * kStride,
+          .log_sum_exp = *own.in(p_.log_sum_exp).as(),
+          .output = outputs.words + row * outputs.stride,
+          .output_gradient = given.words + row * given.stride,
+          .width = p_.width,
+      });
+    }
   }
 
   const Machine& machine_;
   const Routines& routines_;
+  PanelMultiplier multiplier_;
   const AttentionGradients& g_;
   const Attention& p_;
+  bool is_narrow_;
   std::int64_t rows_;
   std::int64_t padded_width_;
 };

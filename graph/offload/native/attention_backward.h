@@ -1,4 +1,4 @@
-// The gradients of float32 attention. The weights are computed again, a block at a time.
+// The gradients of attention. The weights are computed again, a block at a time.
 #pragma once
 
 #include "graph/offload/native/attention.h"
@@ -9,10 +9,10 @@ struct AttentionGradients {
   /// As it was run, with its `output` and `log_sum_exp`, which are only read.
   Attention forward;
   /// Of the output.
-  Heads<const float> given;
-  Heads<float> query;
-  Heads<float> key;
-  Heads<float> value;
+  Heads<ConstPointer> given;
+  Heads<Pointer> query;
+  Heads<Pointer> key;
+  Heads<Pointer> value;
 };
 
 /// The result does not depend on the number of threads.

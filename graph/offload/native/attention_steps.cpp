@@ -12,18 +12,18 @@ namespace {
 using HeadTensors = std::span<const DLTensor* const>;
 
 /// Broadcasts as a mask does.
-template <class Element>
-cpu::Heads<Element> heads_of(const DLTensor* tensor) {
+template <class Start>
+cpu::Heads<Start> heads_of(const DLTensor* tensor) {
   const auto stride = [&](int from_end) {
     const int axis = tensor->ndim - from_end;
     return axis < 0 || tensor->shape[axis] == 1 ? 0 : tensor->strides[axis];
   };
-  return {floats_in(tensor), stride(4), stride(3), stride(2)};
+  return {values_in(tensor), stride(4), stride(3), stride(2)};
 }
 
 /// With a number for each row.
-cpu::Heads<float> column_of(const DLTensor* tensor) {
-  return {floats_in(tensor), tensor->strides[0], tensor->strides[1], tensor->strides[2]};
+cpu::Heads<cpu::Pointer> column_of(const DLTensor* tensor) {
+  return {values_in(tensor), tensor->strides[0], tensor->strides[1], tensor->strides[2]};
 }
 
 /// What both directions share: the query, key and value come first among the operands, and then any
@@ -44,12 +44,12 @@ class AttentionInputs {
                                   *queries[1].constant() % *keys[1].constant() == 0);
     return heads_fit &&
            std::ranges::all_of(composite.operands, [](const Composite::Operand& operand) {
-             return operand.role == Role::kLogSumExp || has_contiguous_rows(&operand.value);
+             return operand.role == Role::kLogSumExp ? operand.value.dtype == DType::kFloat32 : has_contiguous_rows(&operand.value);
            });
   }
 
   AttentionInputs(const Composite& composite, Attention settings)
-      : settings_(settings), has_mask_(composite.find(Role::kMask) != nullptr) {}
+      : settings_(settings), precision_(precision_of(composite.precision)), has_mask_(composite.find(Role::kMask) != nullptr) {}
 
   /// There must be at least one head.
   cpu::Attention operator()(HeadTensors operands) const {
@@ -58,22 +58,25 @@ class AttentionInputs {
     const auto scale = static_cast<float>(settings_.scale.value_or(1 / std::sqrt(query[3])));
     cpu::Attention problem{query[0], query[1], query[1] / key[1],  query[2], key[2],
                            query[3], scale,    settings_.is_causal};
-    problem.query = heads_of<const float>(operands[0]);
-    problem.key = heads_of<const float>(operands[1]);
-    problem.value = heads_of<const float>(operands[2]);
-    if (has_mask_) problem.mask = heads_of<const float>(operands[3]);
+    problem.query = heads_of<cpu::ConstPointer>(operands[0]);
+    problem.key = heads_of<cpu::ConstPointer>(operands[1]);
+    problem.value = heads_of<cpu::ConstPointer>(operands[2]);
+    problem.precision = precision_;
+    if (has_mask_) problem.mask = heads_of<cpu::ConstPointer>(operands[3]);
     return problem;
   }
 
  private:
   Attention settings_;
+  cpu::Precision precision_;
   bool has_mask_;
 };
 
 class AttentionStep final : public BackendStep {
  public:
   static bool accepts(const Composite& composite) {
-    return AttentionInputs::can_read(composite) && has_contiguous_rows(&composite.results[0]);
+    return AttentionInputs::can_read(composite) && has_contiguous_rows(&composite.results[0]) &&
+ (composite.results.size() == 1 || composite.results[1].dtype == DType::kFloat32);
   }
 
   AttentionStep(const Composite& composite, const Host& host)
@@ -83,7 +86,7 @@ class AttentionStep final : public BackendStep {
            std::span<Buffer> /*returned*/) const override {
     if (operands[1]->shape[1] == 0) return;
     cpu::Attention problem = inputs_(operands);
-    problem.output = heads_of<float>(results[0]);
+    problem.output = heads_of<cpu::Pointer>(results[0]);
     if (results.size() > 1) problem.log_sum_exp = column_of(results[1]);
     cpu::attend(machine_, problem);
   }
@@ -115,10 +118,10 @@ class AttentionBackwardStep final : public BackendStep {
            std::span<Buffer> /*returned*/) const override {
     if (operands[1]->shape[1] == 0) return;
     const HeadTensors saved = operands.last(3);
-    cpu::AttentionGradients problem{inputs_(operands), heads_of<const float>(saved[2]),
-                                    heads_of<float>(results[0]), heads_of<float>(results[1]),
-                                    heads_of<float>(results[2])};
-    problem.forward.output = heads_of<float>(saved[0]);
+    cpu::AttentionGradients problem{inputs_(operands), heads_of<cpu::ConstPointer>(saved[2]),
+                                    heads_of<cpu::Pointer>(results[0]), heads_of<cpu::Pointer>(results[1]),
+                                    heads_of<cpu::Pointer>(results[2])};
+    problem.forward.output = heads_of<cpu::Pointer>(saved[0]);
     problem.forward.log_sum_exp = column_of(saved[1]);
     cpu::attend_backward(machine_, problem);
   }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "graph/offload/native/left_factor.h"
+#include "graph/offload/native/matmul.h"
 #include "graph/offload/native/winograd.h"
 
 namespace opbridge::cpu {
@@ -22,24 +24,27 @@ bool is_pointwise(const Slide& slide) {
          slide.output == slide.input;
 }
 
-/// A product whose rows are the windows, read where they lie. If there is padding, each thread
-/// copies the band of image rows that it needs; the padded images count as one tall one.
+/// A product whose rows are the windows, read where they lie. If there is padding, or the input
+/// is not yet in words, each thread copies the band of image rows that it needs. The padded images
+/// count as one tall one.
 class DirectConvolution {
  public:
   DirectConvolution(const Machine& machine, const Windows& windows, const PackedMatrix& weights)
       : machine_(machine),
         w_(windows),
         weights_(weights),
-        pads_(is_padded(w_.down) || is_padded(w_.across)),
+        multiply_(machine.products(weights.precision()).multiply),
+        pixel_floats_(words_for(w_.input_channels, weights.precision())),
+        pads_(is_padded(w_.down) || is_padded(w_.across) ||
+ !lies_in_words({w_.input, w_.input_channels}, w_.input_channels, weights.precision())),
         height_(pads_ ? reach(w_.down, w_.down.output) : w_.down.input),
-        row_floats_((pads_ ? reach(w_.across, w_.across.output) : w_.across.input) *
-                    w_.input_channels) {
+        row_floats_((pads_ ? reach(w_.across, w_.across.output) : w_.across.input) * pixel_floats_) {
     const std::int64_t adjacent = w_.across.dilation == 1 ? w_.across.kernel : 1;
-    segment_floats_ = adjacent * w_.input_channels;
+    segment_floats_ = adjacent * pixel_floats_;
     for (std::int64_t i = 0; i < w_.down.kernel; ++i) {
       for (std::int64_t j = 0; j < w_.across.kernel; j += adjacent) {
         segments_.push_back(i * w_.down.dilation * row_floats_ +
-                            j * w_.across.dilation * w_.input_channels);
+                            j * w_.across.dilation * pixel_floats_);
       }
     }
   }
@@ -57,7 +62,7 @@ class DirectConvolution {
       band_rows =
           std::max(band_rows, end_row(std::min(pixels, first + block) - 1) - top_row(first));
     }
-    machine_.run(divide_up(pixels, block) * across, workers, band_rows * row_floats_,
+    machine_.run(divide_up(pixels, block) * across, workers, sum_floats() + band_rows * row_floats_,
                  [&](std::int64_t task, Worker& worker) {
                    const std::int64_t first = task / across * block;
                    compute(first, std::min(block, pixels - first), task % across * kTaskChannels,
@@ -66,6 +71,11 @@ class DirectConvolution {
   }
 
  private:
+  /// The scratch memory starts with the unfinished sums of an output that would round them.
+  [[nodiscard]] std::int64_t sum_floats() const {
+    return w_.output.is_float() ? 0 : kMostPixels * kTaskChannels;
+  }
+
   [[nodiscard]] std::int64_t top_row(std::int64_t pixel) const {
     const std::int64_t row = pixel / w_.across.output;
     return row / w_.down.output * height_ + row % w_.down.output * w_.down.stride;
@@ -75,16 +85,28 @@ class DirectConvolution {
     return top_row(pixel) + reach(w_.down, 1);
   }
 
+  void copy_pixels(ConstPointer from, std::int64_t pixels, float* to) const {
+    const std::int64_t channels = w_.input_channels;
+    const std::int64_t padded = pixel_floats_ * per_word(weights_.precision());
+    const Pointer words(to, weights_.precision());
+    machine_.routines().copy_rows(
+        padded == channels
+            ? RowCopy{from, 0, 1, words, 0, 1, pixels * channels}
+            : RowCopy{from, channels, 1, words, padded, pixels, channels, padded - channels});
+  }
+
   void copy_band(std::int64_t first, std::int64_t end, float* to) const {
     const std::int64_t given = w_.across.input * w_.input_channels;
-    const std::int64_t lead = std::min(w_.across.padding * w_.input_channels, row_floats_);
-    const std::int64_t kept = std::min(given, row_floats_ - lead);
+    const std::int64_t lead = std::min(w_.across.padding * pixel_floats_, row_floats_);
+    const std::int64_t kept = std::min(w_.across.input * pixel_floats_, row_floats_ - lead);
     for (std::int64_t row = first; row < end; ++row, to += row_floats_) {
       const std::int64_t y = row % height_ - w_.down.padding;
+      if (w_.down.kernel == 1 && row % height_ % w_.down.stride != 0) continue;
       float* rest = to;
       if (y >= 0 && y < w_.down.input) {
-        rest = std::copy_n(w_.input + (row / height_ * w_.down.input + y) * given, kept,
-                           std::fill_n(to, lead, 0.0F));
+        copy_pixels(w_.input + (row / height_ * w_.down.input + y) * given, kept / pixel_floats_,
+                    std::fill_n(to, lead, 0.0F));
+        rest += lead + kept;
       }
       std::fill(rest, to + row_floats_, 0.0F);
     }
@@ -93,8 +115,9 @@ class DirectConvolution {
   void compute(std::int64_t first, std::int64_t pixels, std::int64_t channel,
                Worker& worker) const {
     const std::int64_t origin = pads_ ? top_row(first) : 0;
+    float* const band = worker.scratch + sum_floats();
     if (pads_ && worker.held != first) {
-      copy_band(origin, end_row(first + pixels - 1), worker.scratch);
+      copy_band(origin, end_row(first + pixels - 1), band);
       worker.held = first;
     }
     std::int64_t row_offsets[kMostPixels];
@@ -102,7 +125,7 @@ class DirectConvolution {
       const std::int64_t start = (top_row(first + i) - origin) * row_floats_;
       for (std::int64_t x = (first + i) % w_.across.output; x < w_.across.output && i < pixels;
            ++x) {
-        row_offsets[i++] = start + x * w_.across.stride * w_.input_channels;
+        row_offsets[i++] = start + x * w_.across.stride * pixel_floats_;
       }
     }
     const std::int64_t panel_width = machine_.routines().panel_width;
@@ -110,18 +133,18 @@ class DirectConvolution {
     for (; channel < end; channel += panel_width) {
       sum_panel({.rows = pixels,
                  .columns = std::min(panel_width, end - channel),
-                 .a = pads_ ? worker.scratch : w_.input,
+                 .a = pads_ ? band : w_.input.as(),
                  .row_offsets = row_offsets,
                  .b_stride = weights_.stride(channel),
-                 .c = w_.output + first * w_.output_channels + channel,
+                 .c = w_.output + (first * w_.output_channels + channel),
                  .c_stride = w_.output_channels,
                  .epilogue = moved(w_.epilogue, first, channel)},
-                channel);
+                channel, worker.scratch);
     }
   }
 
   /// Each stretch of the sum is several whole segments, or a part of one.
-  void sum_panel(const PanelProduct& whole, std::int64_t channel) const {
+  void sum_panel(const PanelProduct& whole, std::int64_t channel, float* sums) const {
     const std::int64_t most = machine_.routines().panel_depth;
     const std::int64_t count = std::ssize(segments_);
     const std::int64_t together =
@@ -140,8 +163,8 @@ class DirectConvolution {
         product.upcoming = product.b + rows * product.b_stride;
         product.upcoming_count =
             std::min(rows * product.b_stride, weights_.end() - product.upcoming);
-        continue_sum(product, row == 0, row + rows == weights_.rows());
-        machine_.routines().multiply(product);
+        continue_sum(product, row == 0, row + rows == weights_.rows(), sums, kTaskChannels);
+        multiply_(product);
       }
     }
   }
@@ -149,6 +172,9 @@ class DirectConvolution {
   const Machine& machine_;
   const Windows& w_;
   const PackedMatrix& weights_;
+  Multiply multiply_;
+  /// The words of one pixel of the input.
+  std::int64_t pixel_floats_;
   bool pads_;
   /// Of the images that the product reads.
   std::int64_t height_;
@@ -170,7 +196,8 @@ void for_each_row(const Machine& machine, const Windows& w, const Row& compute) 
 }  // namespace
 
 void convolve(const Machine& machine, const Windows& windows, const PackedMatrix& weights) {
-  if (winograd_pays(windows) && convolve_by_winograd(machine, windows, weights)) return;
+  const bool tries_winograd = weights.precision() == Precision::kFloat32 && winograd_pays(windows);
+  if (tries_winograd && convolve_by_winograd(machine, windows, weights)) return;
   convolve_directly(machine, windows, weights);
 }
 
@@ -188,7 +215,8 @@ void convolve_directly(const Machine& machine, const Windows& windows,
           .a = {windows.input, windows.input_channels},
           .c = windows.output,
           .c_row_stride = windows.output_channels,
-          .epilogue = windows.epilogue},
+          .epilogue = windows.epilogue,
+          .precision = weights.precision()},
          weights);
 }
 

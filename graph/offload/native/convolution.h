@@ -1,8 +1,8 @@
-// Float32 convolution and pooling of channels-last images.
+// Convolution and pooling of channels-last images.
 #pragma once
 
 #include "graph/offload/native/machine.h"
-#include "graph/offload/native/matmul.h"
+#include "graph/offload/native/packed_matrix.h"
 
 namespace opbridge::cpu {
 
@@ -12,7 +12,8 @@ namespace opbridge::cpu {
 }
 
 /// The rows of `weights` are [kernel row][kernel column][input channel], and its columns are the
-/// output channels. Uses Winograd's method where that saves time, unless a sum is not finite.
+/// output channels. In bfloat16, the input channels are padded to whole words. In float32, it uses
+/// Winograd's method where that saves time, unless a sum is not finite.
 void convolve(const Machine& machine, const Windows& windows, const PackedMatrix& weights);
 
 /// The same, with each sum taken as it is defined.

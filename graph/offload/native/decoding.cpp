@@ -7,6 +7,8 @@
 #include <span>
 #include <vector>
 
+#include "graph/offload/native/left_factor.h"
+
 namespace opbridge::cpu {
 namespace {
 
@@ -25,7 +27,7 @@ class DecodingAttention {
     const std::int64_t rows = p_.heads + 4 * p_.heads / p_.group;
     const double work = 2.0 * static_cast<double>(p_.batch * p_.keys * p_.width * rows);
     machine_.run(p_.batch * p_.heads / p_.group * blocks_, machine_.workers_for(work),
-                 p_.group * kBlockKeys, [&](std::int64_t task, Worker& worker) {
+                 (p_.group + 1) * kBlockKeys + query_floats() + key_floats(), [&](std::int64_t task, Worker& worker) {
                    compute(task / blocks_ * p_.group, task % blocks_, worker.scratch);
                  });
     for (std::int64_t head = 0; head < p_.batch * p_.heads; ++head) merge(head);
@@ -34,45 +36,63 @@ class DecodingAttention {
  private:
   static constexpr std::int64_t kBlockKeys = 128;
 
+  // The scratch memory has the scores, a row of the mask, and room to widen the queries and keys.
+  [[nodiscard]] std::int64_t query_floats() const {
+    return copy_floats_for(p_.group, p_.width, Precision::kFloat32);
+  }
+  [[nodiscard]] std::int64_t key_floats() const {
+    return copy_floats_for(kBlockKeys, p_.width, Precision::kFloat32);
+  }
+
+  [[nodiscard]] WordRows as_floats(const Matrix& rows, std::int64_t count, float* spare) const {
+    return as_words(machine_, rows, count, p_.width, Precision::kFloat32, spare);
+  }
+
   /// Heads are counted on through the batch.
   void compute(std::int64_t first_head, std::int64_t block, float* scores) {
     const std::int64_t batch = first_head / p_.heads;
     const std::int64_t head = first_head % p_.heads;
     const std::int64_t first = block * kBlockKeys;
     const std::int64_t keys = std::min(kBlockKeys, p_.keys - first);
-    const float* const values = p_.value.at(batch, head / p_.group, first);
+    float* const mask = scores + p_.group * kBlockKeys;
+    float* const spare = mask + kBlockKeys + query_floats();
+    const Matrix given_values = p_.value.from(batch, head / p_.group, first);
+    const WordRows queries =
+        as_floats({p_.query.at(batch, head, 0), p_.query.head_stride}, p_.group, mask + kBlockKeys);
+    const WordRows key_rows = as_floats(p_.key.from(batch, head / p_.group, first), keys, spare);
     routines_.multiply_by_dots(
         {.rows = p_.group,
          .columns = keys,
-         .a = p_.query.at(batch, head, 0),
+         .a = queries.words,
          .depth = p_.width,
-         .a_stride = p_.query.head_stride,
-         .b = p_.key.at(batch, head / p_.group, first),
-         .b_stride = p_.key.row_stride,
+         .a_stride = queries.stride,
+         .b = key_rows.words,
+ .b_stride = key_rows.stride,
          .c = scores,
          .c_stride = kBlockKeys,
-         .upcoming = values,
-         .upcoming_count = p_.value.row_stride == p_.width ? keys * p_.width : 0});
+         .upcoming = given_values.data.as(),
+         .upcoming_count = given_values.data.is_float() && p_.value.row_stride == p_.width ? keys * p_.width : 0});
     for (std::int64_t row = 0; row < p_.group; ++row) {
+      float* const own = scores + row * kBlockKeys;
       logarithms_[(first_head + row) * blocks_ + block] = routines_.softmax(
-          {scores + row * kBlockKeys, keys, keys, p_.scale,
-           p_.mask.data != nullptr ? p_.mask.at(batch, head + row, 0) + first : nullptr});
+          {own, keys, keys, p_.scale, mask_row(machine_, p_, batch, head + row, 0, first, keys, mask)}, own);
     }
+    const WordRows values = as_floats(given_values, keys, spare);
     const std::int64_t upcoming =
-        p_.key.row_stride == p_.width ? std::min(kBlockKeys, p_.keys - first - keys) : 0;
+        p_.key.data.is_float() && p_.key.row_stride == p_.width ? std::min(kBlockKeys, p_.keys - first - keys) : 0;
     for (std::int64_t column = 0; column < p_.width; column += routines_.panel_width) {
       const std::int64_t columns = std::min(routines_.panel_width, p_.width - column);
-      routines_.multiply(
+      machine_.products().multiply(
           {.rows = p_.group,
            .columns = columns,
            .a = scores,
            .depth = keys,
            .a_stride = kBlockKeys,
-           .b = values + column,
-           .b_stride = p_.value.row_stride,
+           .b = values.words + column,
+ .b_stride = values.stride,
            .c = &outputs_[(first_head * blocks_ + block) * p_.width + column],
            .c_stride = blocks_ * p_.width,
-           .upcoming = p_.key.at(batch, head / p_.group, first + keys) + column * upcoming,
+           .upcoming = p_.key.at(batch, head / p_.group, first + keys).as() + column * upcoming,
            .upcoming_count = columns * upcoming});
     }
   }
@@ -84,15 +104,17 @@ class DecodingAttention {
     double total = 0;
     for (float& weight : weights) total += weight = std::exp(weight - peak);
     if (total == 0) total = 1;
-    float* const output = p_.output.at(head / p_.heads, head % p_.heads, 0);
-    std::fill_n(output, p_.width, 0.0F);
-    const float* part = &outputs_[head * blocks_ * p_.width];
-    for (const float weight : weights) {
-      const auto share = static_cast<float>(weight / total);
-      for (std::int64_t i = 0; i < p_.width; ++i) output[i] += share * *part++;
+    float* const output = &outputs_[head * blocks_ * p_.width];
+    for (std::int64_t block = 0; block < blocks_; ++block) {
+      const auto share = static_cast<float>(weights[block] / total);
+      const float* const part = output + block * p_.width;
+      for (std::int64_t i = 0; i < p_.width; ++i)
+        output[i] = (block == 0 ? 0 : output[i]) + share * part[i];
     }
-    if (p_.log_sum_exp.data == nullptr) return;
-    *p_.log_sum_exp.at(head / p_.heads, head % p_.heads, 0) =
+    routines_.copy_rows(
+        {output, 0, 1, p_.output.at(head / p_.heads, head % p_.heads, 0), 0, 1, p_.width});
+    if (!p_.log_sum_exp.data) return;
+    *p_.log_sum_exp.at(head / p_.heads, head % p_.heads, 0).as() =
         peak + static_cast<float>(std::log(total));
   }
 

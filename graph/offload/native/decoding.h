@@ -8,7 +8,7 @@ namespace opbridge::cpu {
 /// Whether `attend_once` takes the problem.
 [[nodiscard]] bool is_decoding(const Machine& machine, const Attention& problem);
 
-/// Reads each key and value once, where it lies.
+/// Reads each key and value once, where it lies. It waits for those, so its products are float32.
 void attend_once(const Machine& machine, const Attention& problem);
 
 }  // namespace opbridge::cpu

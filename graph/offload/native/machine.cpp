@@ -39,7 +39,16 @@ struct alignas(kAlignment) Share {
 
 }  // namespace
 
-Machine::Machine(const Host& host, int level) : host_(&host), routines_(&routines_at(level)) {}
+Machine::Machine(const Host& host, int level, CpuExtensions extensions)
+    : host_(&host), routines_(&routines_at(level)), extensions_(extensions) {}
+
+ProductRoutines Machine::products(Precision precision) const {
+  ProductRoutines routines = routines_->products[static_cast<int>(precision)];
+  const bool has_instruction = (precision == Precision::kBFloat16 && extensions_.bfloat16) ||
+                               (precision == Precision::kInt8 && extensions_.vnni);
+  if (has_instruction) routines.multiply = routines.multiply_by_instruction;
+  return routines;
+}
 
 int Machine::workers_for(double multiply_adds) const {
   const double wanted = multiply_adds / kWorkPerThread;

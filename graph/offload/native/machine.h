@@ -1,4 +1,4 @@
-// The threads, scratch memory and instruction set that the float32 kernels run on.
+// The threads, scratch memory and instruction set that the native kernels run on.
 #pragma once
 
 #include <cstdint>
@@ -29,16 +29,30 @@ inline constexpr std::int64_t kLineFloats = kAlignment / sizeof(float);
 /// The epilogue of the part of a result that starts at `row` and `column`.
 [[nodiscard]] inline Epilogue moved(Epilogue epilogue, std::int64_t row, std::int64_t column) {
   if (epilogue.bias != nullptr) epilogue.bias += column;
-  if (epilogue.residual != nullptr) epilogue.residual += row * epilogue.residual_stride + column;
+  if (epilogue.scale != nullptr) epilogue.scale += column;
+  if (epilogue.residual)
+    epilogue.residual = epilogue.residual + (row * epilogue.residual_stride + column);
   return epilogue;
 }
 
 /// Makes `product` one stretch of a longer sum. The first adds the bias and the residual, the
-/// others add to what it left in c, and the last applies the activation.
-inline void continue_sum(PanelProduct& product, bool is_first, bool is_last) {
-  if (!is_first)
-    product.epilogue = {nullptr, product.c, product.c_stride, product.epilogue.activation};
-  if (!is_last) product.epilogue.activation = {};
+/// others add to what it left, and the last applies the activation. Where c would round what is
+/// left, that goes to `sums`.
+inline void continue_sum(PanelProduct& product, bool is_first, bool is_last, float* sums = nullptr,
+                         std::int64_t sums_stride = 0) {
+  if (product.c.is_float()) {
+    sums = product.c.as();
+    sums_stride = product.c_stride;
+  }
+  if (!is_first) {
+    product.epilogue = {nullptr, sums, sums_stride, product.epilogue.activation,
+                        product.epilogue.scale};
+    product.column_sums = nullptr;
+  }
+  if (is_last) return;
+  product.epilogue.activation = {};
+  product.c = sums;
+  product.c_stride = sums_stride;
 }
 
 /// What a thread keeps from one task to the next.
@@ -50,11 +64,14 @@ struct Worker {
 
 class Machine {
  public:
-  /// The processor must run `level`.
-  Machine(const Host& host, int level = cpu_level());
+  /// The processor must run `level`, and have the extensions.
+  Machine(const Host& host, int level, CpuExtensions extensions);
+  explicit Machine(const Host& host) : Machine(host, cpu_level(), cpu_extensions()) {}
 
   [[nodiscard]] const Host& host() const { return *host_; }
   [[nodiscard]] const Routines& routines() const { return *routines_; }
+  /// Its `multiply` is the fastest that this machine has.
+  [[nodiscard]] ProductRoutines products(Precision precision = Precision::kFloat32) const;
 
   /// The same on one thread. A task may run work on it that needs no scratch memory.
   [[nodiscard]] Machine alone() const {
@@ -86,6 +103,7 @@ class Machine {
 
   const Host* host_;
   const Routines* routines_;
+  CpuExtensions extensions_;
   bool is_alone_ = false;
 };
 

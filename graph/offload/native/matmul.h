@@ -1,20 +1,15 @@
-// Float32 matrix products with a fused epilogue, on operands of any strides.
+// Matrix products with a fused epilogue, on operands of any strides.
 #pragma once
 
 #include <cstdint>
 
 #include "graph/offload/native/activation.h"
-#include "graph/offload/native/machine.h"
+#include "graph/offload/native/packed_matrix.h"
 
 namespace opbridge::cpu {
 
-/// Strides count elements. Any may be zero, and none negative.
-struct Matrix {
-  const float* data = nullptr;
-  std::int64_t row_stride = 0;
-  std::int64_t column_stride = 1;
-  std::int64_t batch_stride = 0;
-};
+/// Up to this many rows, an int8 product only waits for its weights, so `a` stays float32.
+inline constexpr std::int64_t kMostFloatRows = 2;
 
 /// c[m, n] = epilogue(a[m, k] * b[k, n]), `batch` times. Any extent may be zero.
 struct Matmul {
@@ -24,45 +19,24 @@ struct Matmul {
   std::int64_t k = 0;
   Matrix a;
   /// Columns lie side by side. Overlaps no operand.
-  float* c = nullptr;
+  Pointer c;
   std::int64_t c_row_stride = 0;
   std::int64_t c_batch_stride = 0;
   /// The residual's rows run on from one batch to the next.
   Epilogue epilogue;
-};
-
-/// A right operand, copied once into the order in which one CPU level reads it.
-class PackedMatrix {
- public:
-  PackedMatrix(const Machine& machine, const Matrix& b, std::int64_t k, std::int64_t n);
-
-  [[nodiscard]] std::int64_t rows() const { return k_; }
-  [[nodiscard]] const float* end() const { return at(0, padded_n_); }
-
-  /// The panel that starts at `column`, from `row` on.
-  [[nodiscard]] const float* at(std::int64_t row, std::int64_t column) const {
-    return static_cast<const float*>(memory_.data) + column * k_ + row * stride(column);
-  }
-  /// Between that panel's rows.
-  [[nodiscard]] std::int64_t stride(std::int64_t column) const {
-    return column + panel_width_ <= padded_n_ ? panel_width_ : padded_n_ - column;
-  }
-
- private:
-  std::int64_t k_;
-  std::int64_t padded_n_;
-  std::int64_t panel_width_;
-  Buffer memory_;
+  /// With kFloat32, all operands are float32. With kBFloat16, both factors are rounded to that.
+  /// With kInt8, b is packed from int8 values, and each row of `a` is quantised if it can be.
+  Precision precision = Precision::kFloat32;
 };
 
 /// The result does not depend on the number of threads.
 void matmul(const Machine& machine, const Matmul& problem, const Matrix& b);
 
-/// `b` serves every batch, and was packed at the machine's level.
+/// `b` serves every batch, and was packed at the machine's level and the problem's precision.
 void matmul(const Machine& machine, const Matmul& problem, const PackedMatrix& b);
 
-/// For a compact product that something else has computed.
-void apply_epilogue(const Machine& machine, float* c, std::int64_t m, std::int64_t n,
-                    const Epilogue& epilogue);
+/// For a compact product that something else has computed. `c` is compact too, and may be `sums`.
+void apply_epilogue(const Machine& machine, ConstPointer sums, Pointer c, std::int64_t m,
+                    std::int64_t n, const Epilogue& epilogue);
 
 }  // namespace opbridge::cpu

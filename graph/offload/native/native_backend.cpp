@@ -6,6 +6,7 @@
 #include "graph/offload/native/attention_steps.h"
 #include "graph/offload/native/convolution.h"
 #include "graph/offload/native/epilogue_source.h"
+#include "graph/offload/native/matmul.h"
 #include "graph/offload/native/separable.h"
 
 namespace opbridge {
@@ -25,6 +26,22 @@ std::vector<float> taps_first(Value weight) {
   return floats_of(weight);
 }
 
+/// Each tap's input channels are padded to whole words.
+cpu::PackedMatrix pack_taps(const cpu::Machine& machine, const Value& weight,
+                            cpu::Precision precision) {
+  std::vector<float> taps = taps_first(weight);
+  const std::int64_t outputs = extent(weight, 0);
+  const std::int64_t given = extent(weight, 1) * outputs;
+  const std::int64_t padded = cpu::round_up(extent(weight, 1), per_word(precision)) * outputs;
+  if (padded != given) {
+    std::vector<float> spread(taps.size() / given * padded);
+    for (std::int64_t tap = 0; tap * given < std::ssize(taps); ++tap)
+      std::copy_n(&taps[tap * given], given, &spread[tap * padded]);
+    taps = std::move(spread);
+  }
+  return {machine, {taps.data(), outputs}, std::ssize(taps) / outputs, outputs, precision};
+}
+
 /// The part of a convolution or a pooling that is known before a run.
 class Sliding {
  public:
@@ -40,11 +57,10 @@ class Sliding {
     }
   }
 
-  [[nodiscard]] cpu::Windows operator()(Tensors operands, const DLTensor* output) const {
+  [[nodiscard]] cpu::Windows operator()(Tensors operands, const DLTensor* output, std::vector<float>& spare) const {
     const DLTensor* input = operands[0];
     cpu::Windows windows{input->shape[0],   windows_.down,      windows_.across,
-                         input->shape[1],   output->shape[1],   floats_in(input),
-                         floats_in(output), epilogue_(operands)};
+                         input->shape[1],   output->shape[1],   values_in(input), values_in(output), epilogue_(operands, spare)};
     for (int axis = 2; axis < input->ndim; ++axis) {
       cpu::Slide& slide = axis + 1 == input->ndim ? windows.across : windows.down;
       slide.input = input->shape[axis];
@@ -72,7 +88,7 @@ class ConvolutionStep final : public BackendStep {
     const Value& weight = *composite.find(Role::kWeight);
     if (!can_run_natively(composite) || !weight.constant || weight.shape.size() > 4) return false;
     const std::int64_t groups = composite.as<Convolution>().groups;
-    return groups == 1 || (extent(weight, 0) == groups && extent(weight, 1) == 1);
+    return groups == 1 || (composite.is_cpu_float32() && extent(weight, 0) == groups && extent(weight, 1) == 1);
   }
 
   ConvolutionStep(const Composite& composite, const Host& host)
@@ -80,20 +96,21 @@ class ConvolutionStep final : public BackendStep {
         sliding_(composite, composite.as<Convolution>(),
                  evaluate(std::span(composite.find(Role::kWeight)->shape).subspan(2), {})),
         channels_(extent(*composite.find(Role::kWeight), 0)) {
-    std::vector<float> taps = taps_first(*composite.find(Role::kWeight));
+    const Value& weight = *composite.find(Role::kWeight);
     if (composite.as<Convolution>().groups == 1) {
-      packed_.emplace(machine_, cpu::Matrix{taps.data(), channels_}, std::ssize(taps) / channels_,
-                      channels_);
+      packed_ = pack_taps(machine_, weight, precision_of(composite.precision));
     } else {
-      depthwise_ = std::move(taps);
+      depthwise_ = taps_first(weight);
     }
   }
 
   void run(Tensors operands, Tensors results, std::span<Buffer> /*returned*/) const override {
+    std::vector<float> spare;
+    const cpu::Windows windows = sliding_(operands, results[0], spare);
     if (packed_) {
-      cpu::convolve(machine_, sliding_(operands, results[0]), *packed_);
+      cpu::convolve(machine_, windows, *packed_);
     } else {
-      cpu::convolve_depthwise(machine_, sliding_(operands, results[0]), depthwise_.data());
+      cpu::convolve_depthwise(machine_, windows, depthwise_.data());
     }
   }
 
@@ -131,11 +148,12 @@ class SeparableConvolutionStep final : public BackendStep {
   }
 
   void run(Tensors operands, Tensors results, std::span<Buffer> /*returned*/) const override {
+    std::vector<float> unused;
     const auto pointwise = [&](const Layer& layer) -> std::optional<cpu::Separable::Pointwise> {
       if (!layer) return std::nullopt;
-      return {{&*layer->packed_, layer->channels_, layer->sliding_.epilogue()(operands)}};
+      return {{&*layer->packed_, layer->channels_, layer->sliding_.epilogue()(operands, unused)}};
     };
-    cpu::Windows windows = depthwise_->sliding_(operands, results[0]);
+    cpu::Windows windows = depthwise_->sliding_(operands, results[0], unused);
     windows.input_channels = windows.output_channels = depthwise_->channels_;
     cpu::convolve_separable(
         depthwise_->machine_,
@@ -148,7 +166,7 @@ class SeparableConvolutionStep final : public BackendStep {
   static bool is_depthwise(const Layer& layer) { return layer && !layer->packed_; }
 
   static bool is_pointwise(const Layer& layer) {
-    return layer && layer->packed_ && layer->sliding_.is_pointwise();
+    return layer && layer->packed_ && layer->packed_->precision() == cpu::Precision::kFloat32 && layer->sliding_.is_pointwise();
   }
 
   /// Smaller images stay in the cache anyway, and would make too few bands.
@@ -174,7 +192,8 @@ class MaxPoolStep final : public BackendStep {
         sliding_(composite, composite.as<MaxPool>(), composite.as<MaxPool>().size) {}
 
   void run(Tensors operands, Tensors results, std::span<Buffer> /*returned*/) const override {
-    cpu::max_pool(machine_, sliding_(operands, results[0]));
+    std::vector<float> unused;
+    cpu::max_pool(machine_, sliding_(operands, results[0], unused));
   }
 
  private:
@@ -190,13 +209,13 @@ class ProductStep final : public BackendStep {
            has_contiguous_rows(composite.find(Role::kResidual));
   }
 
-  ProductStep(const Composite& composite, const Host& host) : machine_(host), epilogue_(composite) {
+  ProductStep(const Composite& composite, const Host& host) : machine_(host), precision_(precision_of(composite.precision)), epilogue_(composite) {
     const Value& weight = *composite.find(Role::kWeight);
     if (!weight.constant) return;
     const std::vector<std::int64_t> strides = evaluate(weight.strides, {});
-    const cpu::Matrix matrix = right_operand(weight.constant->data, strides);
+    const cpu::Matrix matrix = right_operand({weight.constant->data, precision_of(weight.dtype)}, strides);
     if (strides.size() == 2) {
-      packed_.emplace(machine_, matrix, extent(weight, 1), extent(weight, 0));
+      packed_.emplace(machine_, matrix, extent(weight, 1), extent(weight, 0), precision_);
     } else {
       constant_ = matrix;
       owner_ = weight.constant->owner;
@@ -207,33 +226,35 @@ class ProductStep final : public BackendStep {
     const DLTensor& a = *operands[0];
     const DLTensor& c = *results[0];
     const int row = a.ndim - 2;
+    std::vector<float> spare;
     const cpu::Matmul problem{row == 0 ? 1 : c.shape[0],
                               c.shape[row],
                               c.shape[row + 1],
                               a.shape[row + 1],
-                              {floats_in(&a), a.strides[row], a.strides[row + 1], a.strides[0]},
-                              floats_in(&c),
+                              {values_in(&a), a.strides[row], a.strides[row + 1], a.strides[0]},
+                              values_in(&c),
                               c.strides[row],
                               c.strides[0],
-                              epilogue_(operands)};
+                              epilogue_(operands, spare), precision_};
     if (packed_) {
       cpu::matmul(machine_, problem, *packed_);
     } else if (constant_) {
       cpu::matmul(machine_, problem, *constant_);
     } else {
       const DLTensor& b = *operands[1];
-      cpu::matmul(machine_, problem, right_operand(b.data, {b.strides, b.strides + b.ndim}));
+      cpu::matmul(machine_, problem, right_operand(values_in(&b), {b.strides, b.strides + b.ndim}));
     }
   }
 
  private:
   /// A weight is the transpose of it.
-  static cpu::Matrix right_operand(const void* weight, std::span<const std::int64_t> strides) {
-    return {static_cast<const float*>(weight), strides.back(), strides[strides.size() - 2],
+  static cpu::Matrix right_operand(cpu::ConstPointer weight, std::span<const std::int64_t> strides) {
+    return {weight, strides.back(), strides[strides.size() - 2],
             strides[0]};
   }
 
   cpu::Machine machine_;
+  cpu::Precision precision_;
   EpilogueSource epilogue_;
   std::optional<cpu::PackedMatrix> packed_;
   std::optional<cpu::Matrix> constant_;
@@ -247,6 +268,7 @@ Backend native_backend() {
   using enum Pattern::Epilogue;
   return {.name = "native",
           .priority = 20,
+ .follows_dtypes = true,
           .patterns =
               {
                   pattern_of<Convolution, ConvolutionStep>(kChannelsLast, kAny),

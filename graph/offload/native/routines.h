@@ -11,18 +11,25 @@ namespace opbridge::cpu {
 /// How many rows of a product stay in registers, at every level.
 inline constexpr int kTileRows = 6;
 
-/// `count` runs of `length` floats, `stride` floats apart.
+/// `count` runs of `length` bytes, `stride` bytes apart.
 struct Runs {
-  const float* data = nullptr;
+  const char* data = nullptr;
   std::int64_t count = 0, length = 0, stride = 0;
 };
 
-/// c = epilogue(a * b), where b is at most one panel wide. Strides count elements.
+/// A row that was quantised to unsigned bytes stands for `step * (byte - zero)`.
+struct Quantization {
+  float step = 0;
+  float zero = 0;
+};
+
+/// c = epilogue(a * b), where b is at most one panel wide. Both are in words, which their strides
+/// and the depth count.
 struct PanelProduct {
   std::int64_t rows = 0;
   std::int64_t columns = 0;
 
-  /// A row of `a` is `segments` runs of `depth` elements, which are `a_step` apart. Run s of row r
+  /// A row of `a` is `segments` runs of `depth` words, which are `a_step` apart. Run s of row r
   /// starts at a + row_offsets[r] + segment_offsets[s]. That is how a convolution reads in place.
   const float* a = nullptr;
   std::int64_t a_step = 1;
@@ -38,10 +45,16 @@ struct PanelProduct {
   const float* b = nullptr;
   std::int64_t b_stride = 0;
 
-  float* c = nullptr;
+  /// Float32, unless the factors are narrow.
+  Pointer c;
   std::int64_t c_stride = 0;
   /// Its residual may be `c` itself.
   Epilogue epilogue;
+
+  /// Where `a` is quantised: one for each row.
+  const Quantization* quantizations = nullptr;
+  /// The sum of each column of b, which takes away what the rows' zeros add. Null for none.
+  const float* column_sums = nullptr;
 
   /// Memory to draw into the cache meanwhile: the weights that come next.
   const float* upcoming = nullptr;
@@ -52,13 +65,27 @@ struct PanelProduct {
 
 /// A piece of a matrix, to be copied into the order in which a product reads it.
 struct Slab {
-  const float* data = nullptr;
+  ConstPointer data;
   /// Along the axis that the product sums over.
   std::int64_t depth = 0;
   std::int64_t depth_stride = 0;
   /// Along the other axis.
   std::int64_t width = 0;
   std::int64_t width_stride = 0;
+};
+
+/// Rows to be copied, in the precision of `to`. Neither side is int8.
+struct RowCopy {
+  ConstPointer from;
+  std::int64_t from_stride = 0;
+  /// Between the values of a row.
+  std::int64_t from_step = 1;
+  Pointer to;
+  std::int64_t to_stride = 0;
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  /// How many zeros follow each row. Less than a word's worth of bytes.
+  std::int64_t zeros = 0;
 };
 
 /// How a window slides along one axis of an image. The padding at the far end follows from these.
@@ -78,9 +105,10 @@ struct Windows {
   Slide across;
   std::int64_t input_channels = 1;
   std::int64_t output_channels = 1;
-  const float* input = nullptr;
+  /// Both are float32, unless the weights are narrow.
+  ConstPointer input;
   /// Overlaps no operand.
-  float* output = nullptr;
+  Pointer output;
   /// Each pixel is a row.
   Epilogue epilogue;
 };
@@ -128,6 +156,19 @@ struct ScoreGradients {
   std::int64_t width = 0;
 };
 
+using Multiply = void (*)(const PanelProduct& product);
+
+/// For factors of one precision. A slab is rounded to that, and only an int8 slab gives int8.
+struct ProductRoutines {
+  Multiply multiply;
+  /// The same with the processor's instruction for a word's terms. Null if the level has none.
+  Multiply multiply_by_instruction;
+  /// Writes [depth in words][width rounded up to the lanes], padded with zeros.
+  void (*pack_panel)(const Slab& slab, float* to);
+  /// Writes [tile][depth in words][kTileRows]. Needs width_stride 1. Null for int8.
+  void (*pack_tiles)(const Slab& slab, float* to);
+};
+
 struct Routines {
   /// Floats in a vector, and columns in a panel.
   std::int64_t lanes;
@@ -135,16 +176,20 @@ struct Routines {
   /// How much of a sum to take at once, so that a panel stays in the cache.
   std::int64_t panel_depth;
 
-  void (*multiply)(const PanelProduct& product);
+  /// By Precision.
+  ProductRoutines products[3];
+  /// With a float in `a` for each byte of `b`, so that `a_step` is 4.
+  Multiply multiply_floats_by_bytes;
   /// Needs a_step 1, one segment and no row offsets. Here `b_stride` separates the columns of b,
   /// each of which is contiguous, and there may be any number. The residual must not be `c`.
   void (*multiply_by_dots)(const PanelProduct& product);
-  /// Applies the epilogue to what is already in `c`.
-  void (*finish)(const PanelProduct& product);
-  /// Writes [depth][width rounded up to the lanes], padded with zeros. At most one panel wide.
-  void (*pack_panel)(const Slab& slab, float* to);
-  /// Writes [tile][depth][kTileRows]. Needs width_stride 1.
-  void (*pack_tiles)(const Slab& slab, float* to);
+  /// Writes the epilogue of finished sums to `c`, where they may lie. At most one panel wide.
+  void (*finish)(const PanelProduct& product, ConstPointer sums, std::int64_t sums_stride);
+
+  void (*copy_rows)(const RowCopy& copy);
+  /// Writes whole words. The step is NaN, and the bytes are undefined, if they cannot stand for the
+  /// row: it is not finite, or its range is too large or too small for a float to divide.
+  Quantization (*quantize)(const float* row, std::int64_t count, float* to);
 
   /// Both compute one row of the output, counted on through the batch. `weights` is [tap][channel].
   void (*depthwise_row)(const Windows& windows, std::int64_t row, const float* weights);
@@ -159,8 +204,8 @@ struct Routines {
   bool (*winograd_output)(const Windows& windows, const WinogradTiles& tiles);
 
   /// Turns scores into weights, or zeros if all are masked. Returns their log-sum-exp, which
-  /// is then minus infinity.
-  float (*softmax)(const Scores& scores);
+  /// is then minus infinity. The weights are as writable as the scores, and may start where they do.
+  float (*softmax)(const Scores& scores, Pointer weights);
   void (*softmax_backward)(const ScoreGradients& row);
 };
 

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "graph/offload/native/convolution.h"
+#include "graph/offload/native/matmul.h"
 
 namespace opbridge::cpu {
 namespace {
@@ -77,7 +78,7 @@ class BandedConvolution {
   [[nodiscard]] const float* input_of(std::int64_t task, Worker& worker) const {
     const RowRange rows = read_by(task);
     const std::int64_t first_row = task / bands_ * w_.down.input + rows.first;
-    if (!layers_.before) return w_.input + first_row * input_row_;
+    if (!layers_.before) return w_.input.as() + first_row * input_row_;
 
     std::int64_t kept = 0;
     if (task % bands_ != 0 && worker.held == task - 1) {
@@ -88,7 +89,7 @@ class BandedConvolution {
     }
     worker.held = task;
     const std::int64_t width = w_.across.input;
-    mix(*layers_.before, w_.input + (first_row + kept) * width * layers_.before->weights->rows(),
+    mix(*layers_.before, w_.input.as() + (first_row + kept) * width * layers_.before->weights->rows(),
         (rows.count() - kept) * width, worker.scratch + kept * input_row_, 0);
     return worker.scratch;
   }
@@ -104,12 +105,12 @@ class BandedConvolution {
     band.down.padding += read.first - written.first * w_.down.stride;
     band.input = input_of(task, worker);
     band.output = layers_.after ? worker.scratch + input_floats(band_)
-                                : w_.output + pixel * w_.output_channels;
+                                : w_.output.as() + pixel * w_.output_channels;
     band.epilogue = moved(w_.epilogue, pixel, 0);
     convolve_depthwise(machine_.alone(), band, layers_.weights);
     if (layers_.after) {
-      mix(*layers_.after, band.output, written.count() * w_.across.output,
-          w_.output + pixel * layers_.after->output_channels, pixel);
+      mix(*layers_.after, band.output.as(), written.count() * w_.across.output,
+          w_.output.as() + pixel * layers_.after->output_channels, pixel);
     }
   }
 

@@ -27,6 +27,7 @@ class Winograd {
   Winograd(const Machine& machine, const Windows& windows, const PackedMatrix& weights)
       : machine_(machine),
         routines_(machine.routines()),
+        multiply_(machine.products().multiply),
         w_(windows),
         weights_(weights),
         tiles_(tiles_of(w_)),
@@ -102,7 +103,7 @@ class Winograd {
                            .c_stride = sums.tile_stride};
       continue_sum(product, inputs.first_channel == 0, false);
       look_ahead(product, inputs.first_channel + depth_, sums.first_channel, point);
-      routines_.multiply(product);
+      multiply_(product);
     }
   }
 
@@ -123,6 +124,7 @@ class Winograd {
 
   const Machine& machine_;
   const Routines& routines_;
+  Multiply multiply_;
   const Windows& w_;
   const PackedMatrix& weights_;
   std::int64_t tiles_;

@@ -83,6 +83,12 @@ def draws_at_random(node: fx.Node) -> bool:
     return not (is_off or given.get("dropout_p", given.get("p" if is_dropout else "dropout")) == 0)
 
 
+def module_path(node: fx.Node) -> str:
+    """Of the innermost module that made the call."""
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    return str(stack[-1][0]) if stack else ""
+
+
 def named_arguments(node: fx.Node) -> dict[str, Any]:
     op: Any = node.target
     names = (argument.name for argument in op._schema.arguments)

@@ -21,6 +21,7 @@ from opbridge._compiler.inner_derivatives import paths_requiring_grad
 from opbridge._compiler.lowering import Lowering, Request
 from opbridge._compiler.model_function import ModelFunction
 from opbridge._compiler.model_state import ModelState
+from opbridge._compiler.options import Options
 from opbridge._compiler.programs import example_of, shapes_of
 from opbridge._compiler.recording import Arguments, Example, Recorder, Recording, is_literal
 from opbridge._compiler.redefinition import Redefinitions
@@ -51,8 +52,7 @@ def compile_exported(
     model: Callable[..., Any] | ExportedProgram,
     example_inputs: Any,
     dynamic_shapes: Any,
-    freeze: bool,
-    cuda_graph: bool,
+    options: Options,
 ) -> nn.Module:
     is_object = isinstance(model, nn.Module | ExportedProgram)
     name = type(model).__name__ if is_object else getattr(model, "__name__", "graph")
@@ -69,7 +69,7 @@ def compile_exported(
         dynamic_shapes = shapes_of(model, arguments)
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # A collection, which knows tensors by their ids.
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *arguments)
-    return _compile_module(module, name, arguments, dynamic_shapes, freeze, cuda_graph)
+    return _compile_module(module, name, arguments, dynamic_shapes, options)
 
 
 def _compile_module(
@@ -77,18 +77,17 @@ def _compile_module(
     name: str,
     arguments: Arguments,
     dynamic_shapes: Any,
-    freeze: bool,
-    cuda_graph: bool,
+    options: Options,
 ) -> nn.Module:
     bound = _signature(module).bind(*arguments[0], **arguments[1])
     recorder = Recorder(module, name, paths_requiring_grad(arguments))
 
     def again(example: Arguments) -> nn.Module:
-        return _compile_module(module, name, example, dynamic_shapes, freeze, cuda_graph)
+        return _compile_module(module, name, example, dynamic_shapes, options)
 
     try:
         with _plain_modes(), (formulas := Dependencies()).collecting():
-            request = Request(name, bound, freeze, cuda_graph)
+            request = Request(name, bound, options)
             net, state = _compile(recorder, request, Example(arguments, dynamic_shapes))
     except OutsideWriteError:
         if not (isinstance(module, _Function) and module.adopt(recorder.outsiders)):
@@ -97,7 +96,7 @@ def _compile_module(
     if formulas.has_ops():
         net._watched.formulas = Redefinitions(name, formulas, arguments, state, again)
         net._watch(net._watched)
-        if not freeze:
+        if not options.freeze:
             net._gradients.model_settings.formulas = formulas
     return cast(nn.Module, net)
 
@@ -163,6 +162,8 @@ def _compile(
     main = _lower(recording, request)
     convention = _with_findings(main, recorder, recording, request.arguments, layouts)
 
+    if request.options.narrow_dtype is not None:
+        main.choose_precisions(pytree.tree_leaves(example.arguments))
     alternatives: list[Any] = []
 
     def add_alternative(other: Recording) -> None:
@@ -171,9 +172,9 @@ def _compile(
     # At length 1, a call that copied may give a view.
     main.small_sizes.explore(recorder, not layouts, add_alternative)
     net = main.build(convention, alternatives)
-    captured = None if request.freeze else [main.weights[name] for name in convention.transient]
+    captured = None if request.options.freeze else [main.weights[name] for name in convention.transient]
     net._watch(watch_model(recorder, recording, captured, convention.trains))
-    if request.freeze:
+    if request.options.freeze:
         return net, ModelState(recorder) if all(map(is_literal, recording.state)) else None
     share_state(net, recorder.model)
     state = ModelState(recorder)

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from torch.utils._python_dispatch import _disable_current_modes
 
 from opbridge import _native
-from opbridge._compiler.calls import read_call, torch_name
+from opbridge._compiler.calls import module_path, read_call, torch_name
 from opbridge._compiler.constants import Constants
 from opbridge._compiler.effects import has_effect
 from opbridge._compiler.roles import Role, Roles, view_offset
@@ -37,7 +37,7 @@ class Importer:
         self._constants = constants or Constants()
         skipped = os.environ.get("OPBRIDGE_SKIP_PASSES", "").replace(",", " ").split()
         self._graph: dict[str, Any] = {
-            "version": 3,
+            "version": 4,
             "name": name,
             "device": roles.device.type,
             "default_float": torch_name(roles.default_dtype),
@@ -70,6 +70,9 @@ class Importer:
         """The last outputs are new values for the inputs or weights at these positions."""
         self._graph |= {"writes": positions, "bumps_versions": bumps_versions}
 
+    def set_accuracy(self, report: str) -> None:
+        self._graph["accuracy"] = report
+
     def position_of(self, node: fx.Node) -> int:
         """Among the inputs, which it is made one of."""
         self._value(node)
@@ -100,6 +103,8 @@ class Importer:
         operands = list(map(self._value, call.operands))
         for position, part in call.parts.items():
             operands[position] = self._add_part(operands[position], part)
+        if "precision" in node.meta:
+            self._add_precision(call.arguments, operands, *node.meta["precision"])
         results: dict[int, int] = {}
         if isinstance(node.meta.get("val"), Tensor):
             results[0] = self._define(node)
@@ -114,7 +119,7 @@ class Importer:
         self._graph["nodes"].append(
             {
                 "name": node.name,
-                "module": _module_path(node),
+                "module": module_path(node),
                 "op": call.op.name(),
                 "pure": call.is_pure and not has_effect(node),
                 "operands": operands,
@@ -122,6 +127,14 @@ class Importer:
                 "results": list(results.items()),
             }
         )
+
+    def _add_precision(
+        self, arguments: dict[str, Json], operands: list[int], dtype: torch.dtype, scales: Any
+    ) -> None:
+        arguments["precision"] = {"dtype": torch_name(dtype)}
+        if scales is not None:
+            arguments["channel_scales"] = {"tensor": len(operands)}
+            operands.append(self._value(scales))
 
     def _add_part(self, whole: int, part: Mapping[str, Json]) -> int:
         """A view of the value ``whole``. The part's offset counts from that value's start."""
@@ -178,12 +191,6 @@ class Importer:
         place = ["cpu"] if self._roles.device.type == "cuda" else []
         self._graph["inputs"].append([name, len(self._graph["values"]), *place])
         self._graph["values"].append({"dtype": "uint8", "shape": shape, "strides": [1, 1, 1]})
-
-
-def _module_path(node: fx.Node) -> str:
-    """Of the innermost module that made the call."""
-    stack = list(node.meta.get("nn_module_stack", {}).values())
-    return str(stack[-1][0]) if stack else ""
 
 
 def _dumper() -> Callable[[str, str], None] | None:

@@ -10,12 +10,15 @@ from torch import Tensor, fx
 from torch.export.graph_signature import InputKind, OutputKind
 
 from opbridge._compiled import CompiledModule, compiled_module
+from opbridge._compiler.accuracy import Accuracy
 from opbridge._compiler.aliasing import refuse_writes_to_shared_state
 from opbridge._compiler.calls import draws_at_random
 from opbridge._compiler.constants import Constants
 from opbridge._compiler.effects import has_effect
 from opbridge._compiler.faithful import place_of
 from opbridge._compiler.importer import Importer
+from opbridge._compiler.narrowing import Narrowing
+from opbridge._compiler.options import Options
 from opbridge._compiler.roles import Roles
 from opbridge._compiler.sizes import SYMBOLIC, InexpressibleError, translate
 from opbridge._compiler.small_sizes import SmallSizes
@@ -40,9 +43,9 @@ class Request:
 
     name: str
     arguments: inspect.BoundArguments
-    freeze: bool
-    cuda_graph: bool
+    options: Options
     constants: Constants = dataclasses.field(default_factory=Constants)
+    narrowing: Narrowing = dataclasses.field(default_factory=Narrowing)
 
 
 class Lowering:
@@ -56,14 +59,15 @@ class Lowering:
         #: The model's own tensors, by their names as weights.
         self.weights: dict[str, Tensor] = {}
         self.small_sizes = SmallSizes(traced)
-        user_inputs = self._sort_placeholders()
+        self._accuracy: Accuracy | None = None
+        self._user_inputs = user_inputs = self._sort_placeholders()
         self._inputs = [node for node in user_inputs if _is_variable(node)]
         #: The placeholders' names, in the order of the graph's arguments.
         self.argument_names = [node.name for node in [*self._inputs, *self._weights.values()]]
         self.convention = self._arrange(user_inputs)
         self._graph.eliminate_dead_code(lambda node: has_effect(node) or node.is_impure())
         self._refuse_writes_to_shared_state()
-        self._roles = Roles(self._graph, cuda_graph=self._request.cuda_graph)
+        self._roles = Roles(self._graph, cuda_graph=self._request.options.cuda_graph)
         self._outputs: Any = self._graph.output_node().args[0]
         #: Why it cannot be one native graph.
         self.obstacles = self._find_obstacles()
@@ -78,7 +82,7 @@ class Lowering:
         placeholders = self._graph.find_nodes(op="placeholder")
         for node, spec in zip(placeholders, self._program.graph_signature.input_specs, strict=True):
             target = str(spec.target)
-            is_fixed = self._request.freeze or target in self._traced.literals
+            is_fixed = self._request.options.freeze or target in self._traced.literals
             is_second_name = not node.users and id(state.get(target)) in written_ids
             is_live = target in written or not (is_fixed or is_second_name)
             if spec.kind is InputKind.USER_INPUT:
@@ -144,13 +148,26 @@ class Lowering:
         obstacles = obstacles or {
             source.node: "its strides vary" for source in sources if source.reading[0] != "size"
         }
-        if self._request.cuda_graph and obstacles:
+        if self._request.options.cuda_graph and obstacles:
             node, reason = next(iter(obstacles.items()))
             raise RuntimeError(
                 f"{self._request.name}: node {node.name!r} cannot be captured in a CUDA graph, "
                 f"since {reason}. Leave out cuda_graph."
             )
         return obstacles
+
+    def choose_precisions(self, example: Sequence[Any]) -> None:
+        """For this graph and its alternatives. ``example`` has the leaves of the arguments."""
+        name, options = self._request.name, self._request.options
+        if self._roles.device.type != "cpu":
+            raise options.refusal(f"{name} runs on {self._roles.device.type}, not on the CPU")
+        for node, reason in self.obstacles.items():
+            raise options.refusal(f"{name} runs node {node.name!r} in PyTorch, since {reason}")
+        arguments = dict(zip(self._user_inputs, example, strict=True))
+        arguments = {node: arguments[node] for node in self._inputs}
+        arguments |= {node: self.weights[path] for path, node in self._weights.items()}
+        self._accuracy = Accuracy(self._program.graph_module, arguments, self._constants)
+        self._accuracy.choose(options.narrow_dtype, self._request.narrowing)
 
     def draws_at_random(self) -> bool:
         return any(map(draws_at_random, self._graph.nodes))
@@ -165,7 +182,7 @@ class Lowering:
 
     def _gate(self, constants: Constants) -> Importer:
         """A graph with the inputs, and the checks of their sizes."""
-        importer = Importer(self._roles, self._request.name, self._request.cuda_graph, constants)
+        importer = Importer(self._roles, self._request.name, self._request.options.cuda_graph, constants)
         names = dict(zip(self._inputs, self.convention.input_names(), strict=True))
         importer.add_inputs({x: name for x, name in names.items() if self._roles.is_expressible(x)})
 
@@ -186,18 +203,20 @@ class Lowering:
         return importer
 
     def _import(self) -> Importer:
+        if self._request.narrowing.apply(self._graph, self._constants):
+            self._roles = Roles(self._graph)
         importer = self._gate(self._request.constants)
         for name, node in self._weights.items():
             importer.add_weight(node, name)
         for node, tensor in self._constants.items():
-            if node.users:
+            if node.users or node.meta.get("is_scales"):
                 importer.add_constant(node, tensor)
         importer.add_nodes(self._graph.nodes)
         importer.set_writes(self.convention.writes)
         return importer
 
     def _own_weights(self) -> dict[str, Tensor]:
-        if not self._request.freeze:
+        if not self._request.options.freeze:
             return self.weights
         return {name: self._request.constants.with_storage(x) for name, x in self.weights.items()}
 
@@ -216,7 +235,13 @@ class Lowering:
             return self._with_result_types(
                 self._split(convention, self._own_weights(), alternatives)
             )
-        graph = self._import().compile(self._outputs, convention.to_json(), alternatives)
+        importer = self._import()
+        graph = importer.compile(self._outputs, convention.to_json(), alternatives)
+        if self._accuracy is not None:
+            # The report is part of the graph, and is of the kernels that really run.
+            importer.set_accuracy(self._accuracy.report(graph))
+            del graph
+            graph = importer.compile(self._outputs, convention.to_json(), alternatives)
         return self._with_result_types(compiled_module(graph, list(self._own_weights().values())))
 
     def _with_result_types(self, net: CompiledModule | SplitModule) -> CompiledModule | SplitModule:

@@ -13,16 +13,20 @@ namespace opbridge::cpu {
 inline namespace OPBRIDGE_TARGET {
 
 using Floats = simd::Vec<float>;
+using Ints = simd::Vec<int>;
+using Words = simd::Vec<unsigned>;
 inline constexpr std::int64_t kLanes = simd::kLanes<float>;
 
 OPBRIDGE_SIMD_INLINE std::int64_t lesser(std::int64_t a, std::int64_t b) { return a < b ? a : b; }
 
 /// Takes any count from 1 up. Some processors are slow at masked access, so whole vectors avoid it.
-OPBRIDGE_SIMD_INLINE Floats load_up_to(const float* from, std::int64_t count) {
+template <class T>
+OPBRIDGE_SIMD_INLINE Floats load_up_to(const T* from, std::int64_t count) {
   return count >= kLanes ? simd::load(from) : simd::load(from, count);
 }
 
-OPBRIDGE_SIMD_INLINE void store_up_to(float* to, Floats v, std::int64_t count) {
+template <class T>
+OPBRIDGE_SIMD_INLINE void store_up_to(T* to, Floats v, std::int64_t count) {
   if (count >= kLanes) {
     simd::store(to, v);
   } else {
@@ -64,8 +68,8 @@ OPBRIDGE_SIMD_INLINE bool is_curved(const Activation& activation) {
 OPBRIDGE_SIMD_INLINE Floats begin_epilogue(Floats v, const Epilogue& epilogue, std::int64_t row,
                                            std::int64_t column, std::int64_t count) {
   if (epilogue.bias != nullptr) v += load_up_to(epilogue.bias + column, count);
-  if (epilogue.residual != nullptr) {
-    v += load_up_to(epilogue.residual + row * epilogue.residual_stride + column, count);
+  if (epilogue.residual) {
+    v += load_up_to(epilogue.residual.as() + row * epilogue.residual_stride + column, count);
   }
   const Activation& activation = epilogue.activation;
   return activation.kind == Activation::Kind::kClamp ? clamp(v, activation.low, activation.high)

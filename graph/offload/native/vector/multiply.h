@@ -1,29 +1,23 @@
-// The products at the heart of matmul, convolution and attention: a tile of sums in registers.
+// Products of float32 factors.
 #pragma once
 
-#include "graph/offload/native/vector/epilogue.h"
+#include "graph/offload/native/vector/tile.h"
 
 namespace opbridge::cpu {
 inline namespace OPBRIDGE_TARGET {
 
-/// With kTileRows rows, this leaves just enough registers for one row of b and one value of a.
-inline constexpr int kTileVectors = kLanes == 16 ? 4 : 2;
-inline constexpr std::int64_t kPanelWidth = kTileVectors * kLanes;
+struct FloatTerms {
+  using Sum = Floats;
+  static constexpr int kParts = 1;
 
-/// What changes from one tile of a PanelProduct to the next.
-struct Tile {
-  const float* a[kTileRows];
-  float* c;
-  std::int64_t c_stride;
-  /// Only a clamp is applied here.
-  Epilogue epilogue;
-  /// An address that advances by `prefetch_step` bytes with each term of the sums.
-  std::uintptr_t prefetch;
-  std::int64_t prefetch_step;
-};
+  OPBRIDGE_SIMD_INLINE static Floats left(const float* a, int /*part*/) { return simd::splat(*a); }
+  OPBRIDGE_SIMD_INLINE static Floats right(const float* b, int /*part*/) { return simd::load(b); }
+  OPBRIDGE_SIMD_INLINE static Floats add(Floats a, Floats b, Floats sum) {
+    return simd::fma(a, b, sum);
+  }
 
 template <int Rows, int Vectors>
-OPBRIDGE_SIMD_INLINE void store_tile(const Tile& tile, Floats (&sums)[Rows][Vectors]) {
+OPBRIDGE_SIMD_INLINE static void store(const Tile& tile, Floats (&sums)[Rows][Vectors]) {
   const Epilogue epilogue = tile.epilogue;
   float* const c = tile.c;
   const std::int64_t c_stride = tile.c_stride;
@@ -34,9 +28,9 @@ OPBRIDGE_SIMD_INLINE void store_tile(const Tile& tile, Floats (&sums)[Rows][Vect
         row[v] += simd::load(epilogue.bias + v * kLanes);
       }
     }
-    if (epilogue.residual != nullptr) {
+    if (epilogue.residual) {
       OPBRIDGE_UNROLL for (int v = 0; v < Vectors; ++v) {
-        row[v] += simd::load(epilogue.residual + r * epilogue.residual_stride + v * kLanes);
+        row[v] += simd::load(epilogue.residual.as() + r * epilogue.residual_stride + v * kLanes);
       }
     }
     if (epilogue.activation.kind == Activation::Kind::kClamp) {
@@ -50,109 +44,19 @@ OPBRIDGE_SIMD_INLINE void store_tile(const Tile& tile, Floats (&sums)[Rows][Vect
   }
 }
 
-template <int Rows, int Vectors>
-void multiply_tile(const PanelProduct& p, Tile& tile) {
-  Floats sums[Rows][Vectors];
-  OPBRIDGE_UNROLL for (int r = 0; r < Rows; ++r) {
-    OPBRIDGE_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Floats{};
-  }
-  const float* b = p.b;
-  std::uintptr_t prefetch = tile.prefetch;
-  for (std::int64_t segment = 0; segment < p.segments; ++segment) {
-    std::int64_t i = p.segment_offsets != nullptr ? p.segment_offsets[segment] : 0;
-    for (std::int64_t left = p.depth; left > 0; --left) {
-      Floats row[Vectors];
-      OPBRIDGE_UNROLL for (int v = 0; v < Vectors; ++v) row[v] = simd::load(b + v * kLanes);
-      __builtin_prefetch(reinterpret_cast<const void*>(prefetch), 0, 2);
-      OPBRIDGE_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Floats value = simd::splat(tile.a[r][i]);
-        OPBRIDGE_UNROLL for (int v = 0; v < Vectors; ++v) {
-          sums[r][v] = simd::fma(value, row[v], sums[r][v]);
-        }
-      }
-      i += p.a_step;
-      b += p.b_stride;
-      prefetch += tile.prefetch_step;
-    }
-  }
-  tile.prefetch = prefetch;
-  store_tile(tile, sums);
-}
-
-using TileFunction = void (*)(const PanelProduct&, Tile&);
-
-template <int Vectors = kTileVectors>
-const TileFunction* tile_functions(std::int64_t vectors) {
-  static constexpr TileFunction kByRows[kTileRows] = {
-      multiply_tile<1, Vectors>, multiply_tile<2, Vectors>, multiply_tile<3, Vectors>,
-      multiply_tile<4, Vectors>, multiply_tile<5, Vectors>, multiply_tile<6, Vectors>};
-  if constexpr (Vectors > 1) {
-    if (vectors < Vectors) return tile_functions<Vectors - 1>(vectors);
-  }
-  return kByRows;
-}
-
-OPBRIDGE_SIMD_INLINE void prefetch_patch(const float* data, std::int64_t rows, std::int64_t columns,
-                                         std::int64_t stride) {
-  for (std::int64_t row = 0; row < rows; ++row) {
-    for (std::int64_t i = 0; i < columns; i += 16) __builtin_prefetch(data + row * stride + i);
-  }
-}
-
-/// Draws runs into the second-level cache, a few lines at each turn.
-class Trickle {
- public:
-  Trickle(const Runs& runs, std::int64_t turns) : runs_(runs) {
-    if (runs.count > 0) each_ = (runs.count * ((runs.length + 15) / 16) + turns - 1) / turns;
-  }
-
-  OPBRIDGE_SIMD_INLINE void take_turn() {
-    for (std::int64_t left = each_; left > 0 && run_ < runs_.count; --left) {
-      __builtin_prefetch(runs_.data + run_ * runs_.stride + at_, 0, 2);
-      at_ += 16;
-      if (at_ < runs_.length) continue;
-      at_ = 0;
-      ++run_;
-    }
-  }
-
- private:
-  Runs runs_;
-  std::int64_t each_ = 0, run_ = 0, at_ = 0;
 };
 
 inline void multiply(const PanelProduct& p) {
-  const TileFunction* functions = tile_functions((p.columns + kLanes - 1) / kLanes);
+  const TileFunction* functions = tile_functions<FloatTerms>(p.columns);
   const bool is_ragged = p.columns % kLanes != 0;
   alignas(64) float spare[kTileRows * kPanelWidth];
-  Tile tile{.c = spare, .c_stride = kPanelWidth};
-  tile.prefetch = reinterpret_cast<std::uintptr_t>(p.upcoming != nullptr ? p.upcoming : p.b);
-  if (p.upcoming_count > 0) {
-    const std::int64_t terms = (p.rows + kTileRows - 1) / kTileRows * p.segments * p.depth;
-    tile.prefetch_step = lesser(64, (4 * p.upcoming_count + terms) / (terms + 1));
-  }
-
   Epilogue epilogue = p.epilogue;
-  Trickle trickle(p.scattered, (p.rows + kTileRows - 1) / kTileRows);
-  for (std::int64_t row = 0; row < p.rows;) {
-    trickle.take_turn();
-    // A tile of one or two rows waits for its loads, so the last two tiles share evenly.
-    const std::int64_t left = p.rows - row;
-    const std::int64_t rows =
-        left > kTileRows && left <= kTileRows + 2 ? left / 2 : lesser(left, kTileRows);
-    for (std::int64_t r = 0; r < rows; ++r) {
-      tile.a[r] =
-          p.a + (p.row_offsets != nullptr ? p.row_offsets[row + r] : (row + r) * p.a_stride);
-    }
-    const Patch patch{p.c + row * p.c_stride, rows, p.columns, p.c_stride};
-    prefetch_patch(patch.data, rows, p.columns, p.c_stride);
-    if (p.epilogue.residual != nullptr) {
-      epilogue.residual = p.epilogue.residual + row * epilogue.residual_stride;
-      if (epilogue.residual != patch.data) {
-        prefetch_patch(epilogue.residual, rows, p.columns, epilogue.residual_stride);
-      }
-    }
+  for_each_tile(p, [&](Tile& tile, std::int64_t row, std::int64_t rows) {
+    const Patch patch{p.c.as() + row * p.c_stride, rows, p.columns, p.c_stride};
+    if (epilogue.residual) epilogue.residual = p.epilogue.residual.as() + row * epilogue.residual_stride;
     if (is_ragged) {
+      tile.c = spare;
+      tile.c_stride = kPanelWidth;
       functions[rows - 1](p, tile);
       finish(patch, spare, kPanelWidth, epilogue);
     } else {
@@ -162,12 +66,11 @@ inline void multiply(const PanelProduct& p) {
       functions[rows - 1](p, tile);
       if (is_curved(epilogue.activation)) apply_curve(patch, epilogue.activation);
     }
-    row += rows;
-  }
+  });
 }
 
 inline void finish_in_place(const PanelProduct& p) {
-  finish({p.c, p.rows, p.columns, p.c_stride}, p.c, p.c_stride, p.epilogue);
+  finish({p.c.as(), p.rows, p.columns, p.c_stride}, p.c.as(), p.c_stride, p.epilogue);
 }
 
 inline constexpr int kDotColumns = 4;
@@ -209,7 +112,7 @@ void dot_tile(const PanelProduct& p, std::int64_t row, std::int64_t column) {
   if (i < p.depth) add_terms(i, p.depth - i);
   OPBRIDGE_UNROLL for (int r = 0; r < Rows; ++r) {
     OPBRIDGE_UNROLL for (int j = 0; j < kDotColumns; ++j) {
-      if (j < columns) p.c[(row + r) * p.c_stride + column + j] = simd::reduce_sum(sums[r][j]);
+      if (j < columns) p.c.as()[(row + r) * p.c_stride + column + j] = simd::reduce_sum(sums[r][j]);
     }
   }
 }

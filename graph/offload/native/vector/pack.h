@@ -1,4 +1,4 @@
-// Copies of an operand in the order in which a product reads it.
+// Copies of a float32 operand in the order in which a product reads it.
 #pragma once
 
 #include <utility>
@@ -14,11 +14,15 @@ OPBRIDGE_SIMD_INLINE Floats zip(Floats a, Floats b, std::integer_sequence<int, L
   return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
 }
 
-OPBRIDGE_SIMD_INLINE void transpose_square(const float* from, std::int64_t from_stride, float* to,
+/// Of words, whatever they hold.
+template <class T>
+OPBRIDGE_SIMD_INLINE void transpose_square(const T* from, std::int64_t from_stride, float* to,
                                            std::int64_t to_stride) {
   constexpr std::make_integer_sequence<int, kLanes> kEachLane;
   Floats rows[kLanes];
-  OPBRIDGE_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = simd::load(from + i * from_stride);
+  OPBRIDGE_UNROLL for (int i = 0; i < kLanes; ++i) {
+    __builtin_memcpy(&rows[i], from + i * from_stride, sizeof(Floats));
+  }
   OPBRIDGE_UNROLL for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
     Floats zipped[kLanes];
     OPBRIDGE_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
@@ -35,7 +39,7 @@ inline void pack_panel(const Slab& given, float* to) {
   const std::int64_t stride = (slab.width + kLanes - 1) / kLanes * kLanes;
   if (slab.width_stride == 1) {
     for (std::int64_t k = 0; k < slab.depth; ++k) {
-      const float* from = slab.data + k * slab.depth_stride;
+      const float* from = slab.data.as() + k * slab.depth_stride;
       for (std::int64_t i = 0; i < slab.width; i += kLanes) {
         simd::store(to + k * stride + i, load_up_to(from + i, slab.width - i));
       }
@@ -43,7 +47,7 @@ inline void pack_panel(const Slab& given, float* to) {
     return;
   }
   for (std::int64_t i = 0; i < slab.width; i += kLanes) {
-    const float* from = slab.data + i * slab.width_stride;
+    const float* from = slab.data.as() + i * slab.width_stride;
     const std::int64_t width = lesser(kLanes, slab.width - i);
     std::int64_t k = 0;
     if (slab.depth_stride == 1 && width == kLanes) {
@@ -69,7 +73,7 @@ inline void pack_tiles(const Slab& given, float* to) {
     const std::int64_t end = lesser(first + kRowsAtOnce, slab.depth);
     for (std::int64_t i = 0; i < slab.width; i += kTileRows) {
       for (std::int64_t k = first; k < end; ++k) {
-        const float* from = slab.data + k * slab.depth_stride + i;
+        const float* from = slab.data.as() + k * slab.depth_stride + i;
         float* row = to + i * slab.depth + k * kTileRows;
         if (i + kTileRows <= slab.width) {
           __builtin_memcpy(row, from, kTileRows * sizeof(float));

@@ -3,7 +3,9 @@
 #include "graph/offload/native/routines.h"
 
 #include "graph/offload/native/vector/multiply.h"
+#include "graph/offload/native/vector/multiply_narrow.h"
 #include "graph/offload/native/vector/pack.h"
+#include "graph/offload/native/vector/pack_narrow.h"
 #include "graph/offload/native/vector/slide.h"
 #include "graph/offload/native/vector/softmax.h"
 #include "graph/offload/native/vector/winograd.h"
@@ -14,11 +16,14 @@ const Routines OPBRIDGE_ROUTINES = {
     .lanes = kLanes,
     .panel_width = kPanelWidth,
     .panel_depth = 512,
-    .multiply = multiply,
+    .products = {{multiply, nullptr, pack_panel, pack_tiles},
+                 {multiply_narrow<PairTerms>, kMultiplyPairs, pack_pair_panel, pack_pair_tiles},
+                 {multiply_narrow<ByteTerms>, kMultiplyBytes, pack_byte_panel, nullptr}},
+    .multiply_floats_by_bytes = multiply_narrow<FloatByteTerms>,
     .multiply_by_dots = multiply_by_dots,
-    .finish = finish_in_place,
-    .pack_panel = pack_panel,
-    .pack_tiles = pack_tiles,
+    .finish = finish_any,
+    .copy_rows = copy_rows,
+    .quantize = quantize,
     .depthwise_row = depthwise_row,
     .max_pool_row = max_pool_row,
     .winograd_input = winograd_input,

@@ -52,7 +52,7 @@ void slide_over(const Windows& given, const float* image, Taps down, Taps across
       }
     }
     OPBRIDGE_UNROLL for (int p = 0; p < Pixels; ++p) {
-      store_up_to(w.output + (pixel + p) * channels + c,
+      store_up_to(w.output.as() + (pixel + p) * channels + c,
                   begin_epilogue(results[p], w.epilogue, pixel + p, c, count), count);
     }
   };
@@ -67,7 +67,7 @@ void slide_along(const Windows& w, std::int64_t row, const float* weights) {
   constexpr int kFew = 3;
   const std::int64_t width = w.across.output;
   const float* image =
-      w.input + row / w.down.output * w.down.input * w.across.input * w.input_channels;
+      w.input.as() + row / w.down.output * w.down.input * w.across.input * w.input_channels;
   const Taps down = taps_inside(w.down, row % w.down.output);
   for (std::int64_t x = 0; x < width;) {
     const Taps across = taps_inside(w.across, x);
@@ -83,7 +83,7 @@ void slide_along(const Windows& w, std::int64_t row, const float* weights) {
     x += pixels;
   }
   const std::int64_t count = width * w.output_channels;
-  apply_curve({w.output + row * count, 1, count, count}, w.epilogue.activation);
+  apply_curve({w.output.as() + row * count, 1, count, count}, w.epilogue.activation);
 }
 
 inline void depthwise_row(const Windows& windows, std::int64_t row, const float* weights) {

@@ -13,7 +13,7 @@ OPBRIDGE_SIMD_INLINE Floats weight_of(Floats x) {
   return exponent < -100 ? Floats{} : modest_exp2(exponent);
 }
 
-inline float softmax(const Scores& given) {
+inline float softmax(const Scores& given, Pointer to) {
   constexpr float kInfinity = __builtin_inff();
   const Scores s = given;
 
@@ -40,7 +40,12 @@ inline float softmax(const Scores& given) {
 
   const float share = 1 / sum;
   for (std::int64_t i = 0; i < s.count; i += kLanes) {
-    simd::store(s.data + i, i < s.visible ? simd::load(s.data + i) * share : Floats{});
+    const Floats weights = i < s.visible ? simd::load(s.data + i) * share : Floats{};
+    if (to.is_float()) {
+      simd::store(to.as() + i, weights);
+    } else {
+      simd::store(to.as<BFloat16>() + i, weights);
+    }
   }
   return peak + __builtin_logf(total);
 }

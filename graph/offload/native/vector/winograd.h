@@ -74,7 +74,7 @@ inline void winograd_input(const Windows& w, const WinogradTiles& given) {
         const bool is_inside = y >= 0 && y < w.down.input && x >= 0 && x < w.across.input;
         const std::int64_t pixel = (corner.image * w.down.input + y) * w.across.input + x;
         pixels[i][j] =
-            is_inside ? w.input + pixel * w.input_channels + tiles.first_channel : nullptr;
+            is_inside ? w.input.as() + pixel * w.input_channels + tiles.first_channel : nullptr;
       }
     }
     for (std::int64_t c = 0; c < tiles.channels; c += kLanes) {
@@ -138,7 +138,7 @@ inline bool winograd_output(const Windows& windows, const WinogradTiles& given) 
     const std::int64_t width = lesser(kWinogradOutputs, w.across.output - corner.x);
     const std::int64_t first =
         (corner.image * w.down.output + corner.y) * w.across.output + corner.x;
-    float* const output = w.output + tiles.first_channel;
+    float* const output = w.output.as() + tiles.first_channel;
     for (std::int64_t c = 0; c < tiles.channels; c += kLanes) {
       const float* from = tiles.data + tile * tiles.tile_stride + c;
       const std::int64_t count = tiles.channels - c;

@@ -1,0 +1,161 @@
+"""Chooses each product's precision by its error on the example, and reports those errors."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from opbridge import _native
+from opbridge._compiler.calls import module_path, torch_name
+from opbridge._compiler.narrowing import Choice, Narrowing
+from opbridge._compiler.products import Identities, NarrowWeight, Product
+
+#: The most that one product may lose, given exact operands, and the most that a result may.
+_PRODUCT_LIMITS = {torch.int8: 0.04, torch.bfloat16: 0.01}
+_RESULT_LIMITS = {torch.int8: 0.15, torch.bfloat16: 0.05}
+#: The products' limits are lowered to each of these shares in turn, until the results pass.
+_SHARES = (1, 1 / 2, 1 / 4, 1 / 8, 0)
+
+_Compute = Callable[[Product, Any, Any], Any]
+
+
+def error_of(actual: Tensor, expected: Tensor) -> float:
+    """The norm of the difference, as a share of the norm of the finite expected values."""
+    actual, expected = actual.double(), expected.double()
+    agrees = (actual == expected) | (actual.isnan() & expected.isnan())
+    difference = float(torch.where(agrees, 0, actual - expected).norm())
+    size = float(expected.nan_to_num(0, 0, 0).norm())
+    if difference == 0:
+        return 0
+    return difference / size if size > 0 and math.isfinite(difference) else math.inf
+
+
+class _Runner(fx.Interpreter):
+    def __init__(
+        self, module: fx.GraphModule, products: Mapping[fx.Node, Product], compute: _Compute
+    ) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self._products, self._compute = products, compute
+
+    def run_node(self, n: fx.Node) -> Any:
+        if n not in self._products:
+            return super().run_node(n)
+        return self._compute(self._products[n], *self.fetch_args_kwargs_from_env(n))
+
+
+class Accuracy:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        arguments: Mapping[fx.Node, Any],
+        constants: Mapping[fx.Node, Any],
+    ) -> None:
+        """``arguments`` has the example, in the order of the compiled graph's arguments."""
+        self._module, self._constants = module, constants
+        self._arguments = {node: _as_traced(x, node) for node, x in arguments.items()}
+        identities = Identities(module.graph, constants)
+        found = (Product.of(node, identities) for node in module.graph.nodes)
+        self._products = {product.node: product for product in found if product is not None}
+        #: For each key and each dtype that it can take, the worst error of its products.
+        self._errors: dict[Hashable, dict[torch.dtype, float]] = {}
+        self._chosen: dict[Hashable, torch.dtype] = {}
+        self._expected: Sequence[Any] = ()
+        self._title = ""
+
+    def choose(self, narrowest: Any, narrowing: Narrowing) -> None:
+        """Fills ``narrowing``."""
+        self._expected = self._run(lambda *call: self._measure(narrowest, *call))
+        for share in _SHARES:
+            self._chosen = {
+                key: dtype
+                for key, errors in self._errors.items()
+                for dtype, error in reversed(errors.items())
+                if error < share * _PRODUCT_LIMITS[dtype]
+            }
+            weights: dict[Hashable, NarrowWeight] = {}
+            results = self._run(lambda *call: self._emulate(weights, *call))  # noqa: B023
+            if self._worst_error(results) <= _RESULT_LIMITS[narrowest]:
+                break
+        narrowing.update({key: Choice(dtype, weights.get(key)) for key, dtype in self._chosen.items()})
+        self._title = f"precision {torch_name(narrowest)}"
+        if share < 1:
+            self._title += f", with the products' limits times {share} for the results' sake"
+
+    def report(self, graph: _native.Graph) -> str:
+        """Runs the compiled graph."""
+        with _same_draws():
+            results = torch.ops.opbridge.run_graph.default(graph.digest, [*self._arguments.values()])
+        lines = [f"{self._title}: an error of {self._worst_error(results):.1e} on the example"]
+        for at, (actual, expected) in enumerate(zip(results, self._expected, strict=True)):
+            if not _is_float(actual) and (count := int((actual != expected).sum())):
+                lines[0] += f"; {count} of the {actual.numel()} values of output {at} differ"
+        lines += [f"  {self._describe(product)}" for product in self._products.values()]
+        return "\n".join(lines) + "\n"
+
+    def _run(self, compute: _Compute) -> Any:
+        values = {**self._constants, **self._arguments}
+        with _same_draws(), torch.autocast("cpu", enabled=False):
+            runner = _Runner(self._module, self._products, compute)
+            inputs = self._module.graph.find_nodes(op="placeholder")
+            return runner.run(*map(values.get, inputs), enable_io_processing=False)
+
+    def _measure(self, narrowest: Any, product: Product, args: Any, kwargs: Any) -> Any:
+        result = product.node.target(*args, **kwargs)  # type: ignore[operator]
+        for dtype in product.dtypes_from(narrowest):
+            errors = self._errors.setdefault(product.key, {})
+            error = error_of(_first(product.emulate(args, kwargs, dtype)), _first(result))
+            errors[dtype] = max(error, errors.get(dtype, 0))
+        return result
+
+    def _emulate(
+        self, weights: dict[Hashable, NarrowWeight], product: Product, args: Any, kwargs: Any
+    ) -> Any:
+        dtype = self._dtype_of(product)
+        if dtype is None:
+            return product.node.target(*args, **kwargs)  # type: ignore[operator]
+        if product.has_weight and product.key not in weights:
+            weights[product.key] = product.narrow_weight(args, dtype)
+        return product.emulate(args, kwargs, dtype)
+
+    def _dtype_of(self, product: Product) -> torch.dtype | None:
+        return None if product.obstacle() else self._chosen.get(product.key)
+
+    def _worst_error(self, results: Sequence[Any]) -> float:
+        pairs = zip(results, self._expected, strict=True)
+        return max((error_of(*pair) for pair in pairs if _is_float(pair[0])), default=0)
+
+    def _describe(self, product: Product) -> str:
+        chosen = self._dtype_of(product)
+        name = module_path(product.node) or product.node.name
+        text = f"{name} ({product.kind}): {torch_name(chosen or product.dtype)}"
+        if obstacle := product.obstacle():
+            return f"{text}, since {obstacle}"
+        for dtype, error in self._errors.get(product.key, {}).items():
+            if dtype is chosen:
+                return f"{text}, error {error:.1e}"
+            text += f", since {torch_name(dtype)} would lose {error:.1e}"
+        return text
+
+
+def _same_draws() -> Any:
+    return torch.random.fork_rng(devices=[])
+
+
+def _as_traced(x: Any, node: fx.Node) -> Any:
+    """The graph's views rely on the strides that it was traced with."""
+    if not isinstance(x, Tensor):
+        return x
+    strides = [int(step.node.hint) if isinstance(step, torch.SymInt) else step for step in node.meta["val"].stride()]
+    x = x.detach()
+    return x if list(x.stride()) == strides else x.new_empty_strided(x.shape, strides).copy_(x)
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point()
+
+
+def _first(result: Any) -> Any:
+    return result if isinstance(result, Tensor) else result[0]
