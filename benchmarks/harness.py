@@ -9,10 +9,12 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 Work = Callable[[], object]
+Name = TypeVar("Name")
 
 
 def pin_allocator() -> None:
@@ -33,13 +35,13 @@ def _seconds_per_call(work: Work, calls: int, synchronize: Work) -> float:
 
 
 def compare(
-    contestants: Mapping[str, Work],
+    contestants: Mapping[Name, Work],
     *,
     rounds: int = 15,
     round_seconds: float = 0.02,
     synchronize: Work = lambda: None,
     rest: Work = lambda: None,
-) -> dict[str, float]:
+) -> dict[Name, float]:
     """The median seconds per call of each. They take turns, so that drift reaches all alike.
 
     ``rest`` comes before each turn, and can wait until the last one's threads stop spinning.
@@ -52,7 +54,7 @@ def compare(
         if not is_slow[name]:
             estimate = _seconds_per_call(work, 3, synchronize)
         calls[name] = max(1, round(round_seconds / estimate))
-    samples: dict[str, list[float]] = {name: [] for name in contestants}
+    samples: dict[Name, list[float]] = {name: [] for name in contestants}
     gc.collect()
     gc.disable()
     try:

@@ -1,6 +1,5 @@
-"""Graphs that write in place or call a user's kernel: one row, one step, and one token."""
+"""Graphs that write in place or call a user's kernel: one row, and one step."""
 
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -11,8 +10,6 @@ from torch import Tensor, nn
 
 import opbridge
 from harness import Work, compare, print_table, run_parts
-
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
 KERNEL = """
 #include <opbridge/kernel.h>
@@ -77,34 +74,6 @@ def kernel_step() -> None:
     )
 
 
-def one_token() -> None:
-    from generate_text import decoding_step, load_model, step_inputs  # It needs transformers.
-
-    model, inputs = load_model(), step_inputs(42, 500)
-    steps: dict[str, Any] = {
-        "eager": decoding_step(model, 1024),
-        "opbridge, live": opbridge.compile(decoding_step(model, 1024), inputs),
-        "opbridge, frozen": opbridge.compile(decoding_step(model, 1024), inputs, freeze=True),
-        "Inductor": torch.compile(decoding_step(model, 1024)),
-    }
-    for step in steps.values():
-        torch.testing.assert_close(step(**inputs), steps["eager"](**inputs), rtol=1e-3, atol=1e-3)
-    weights = torch.ones(sum(weight.numel() for weight in model.parameters()))
-    # The faster of the two stands for the memory's speed.
-    readers: dict[str, Work] = {
-        "sum": weights.sum,
-        "mv": partial(weights.view(-1, 576).mv, torch.ones(576)),
-    }
-    work: dict[str, Work] = {name: partial(step, **inputs) for name, step in steps.items()}
-    times = compare(work | readers, round_seconds=0.2)
-    reading = min(times.pop(name) for name in readers)
-    print_table(
-        "SmolLM2-135M, one token over a static cache of 1024",
-        ["Entry", "Tokens/s", "Share of the speed of reading the weights"],
-        ([name, 1 / each, reading / each] for name, each in (times | {"reading": reading}).items()),
-    )
-
-
 if __name__ == "__main__":
     with torch.no_grad():
-        run_parts(__doc__, one_row, kernel_step, one_token)
+        run_parts(__doc__, one_row, kernel_step)

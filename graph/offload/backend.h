@@ -17,6 +17,8 @@ struct Pattern {
     kAsGiven,
     /// `data`, `residual` and the results will be compact, with axis 1 innermost.
     kChannelsLast,
+    /// The same, except that `data` keeps the strides that `accepts` saw.
+    kPlanesToChannelsLast,
   };
 
   /// Whether a step applies the bias, the residual and the activation that a composite has.

@@ -96,7 +96,7 @@ class Offloader {
         .step = step,
         .backend = &backend,
         .returns_results = backend.returns_results,
-        .gives_channels_last = offer.pattern->layout == Pattern::Layout::kChannelsLast,
+        .gives_channels_last = offer.pattern->layout != Pattern::Layout::kAsGiven,
  .can_round_result = backend.follows_dtypes && composite.precision != DType::kFloat32};
     Node node{work.name};
     for (const auto& [role, value] : composite.operands) {
@@ -108,7 +108,7 @@ class Offloader {
       }
       node.operands.push_back(add_view(graph_, value));
       work.takes_channels_last.push_back(work.gives_channels_last &&
-                                         (role == Role::kData || role == Role::kResidual));
+                                         ((role == Role::kData && offer.pattern->layout == Pattern::Layout::kChannelsLast) || role == Role::kResidual));
       work.rounds.push_back(backend.follows_dtypes && composite.precision == DType::kBFloat16 && is_factor(role));
     }
     for (const Value& result : composite.results) {

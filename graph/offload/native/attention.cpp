@@ -12,7 +12,7 @@ namespace {
 constexpr std::int64_t kMostQueries = 24;
 
 /// A task is a block of one head's queries. A worker's scratch memory holds that head's keys and
-/// values, packed, then the block's scores, a row of the mask, and the block's queries.
+/// values, packed, then the block's scores and its queries.
 class BlockedAttention {
  public:
   BlockedAttention(const Machine& machine, const Attention& problem)
@@ -27,7 +27,7 @@ class BlockedAttention {
     const std::int64_t blocks = divide_up(p_.queries, block_);
     const double work = 2.0 * static_cast<double>(p_.batch * p_.heads * p_.queries) *
                         static_cast<double>(p_.keys * (p_.width + 8));
-    const std::int64_t floats = 2 * packed_floats_ + (block_ + 1) * padded_keys_ +
+    const std::int64_t floats = 2 * packed_floats_ + block_ * padded_keys_ +
                                 copy_floats_for(block_, p_.width, p_.precision);
     machine_.run(p_.batch * p_.heads * blocks, machine_.workers_for(work), floats,
                  [&](std::int64_t task, Worker& worker) {
@@ -54,7 +54,7 @@ class BlockedAttention {
     float* const scores = scratch + 2 * packed_floats_;
     float* const spare = scores + block_ * padded_keys_;
     const WordRows queries = as_words(machine_, p_.query.from(batch, head, first), rows, p_.width,
-                                      p_.precision, spare + padded_keys_);
+                                      p_.precision, spare);
     multiplier_.multiply({.rows = rows,
                           .columns = round_up(keys, machine_.routines().lanes),
                           .a = queries.words,
@@ -63,14 +63,15 @@ class BlockedAttention {
                           .c = scores,
                           .c_stride = padded_keys_},
                          {scratch, multiplier_.words(p_.width), p_.keys});
-    for (std::int64_t row = first; row < first + rows; ++row) {
-      float* const own = scores + (row - first) * padded_keys_;
-      const float log_sum_exp = machine_.routines().softmax(
-          {own, keys, p_.is_causal ? std::min(keys, row + 1) : keys, p_.scale,
-           mask_row(machine_, p_, batch, head, row, 0, keys, spare)},
-          {own, p_.precision});
-      if (!p_.log_sum_exp.data) continue;
-      *p_.log_sum_exp.at(batch, head, row).as() = log_sum_exp == -HUGE_VALF ? 0 : log_sum_exp;
+    Quantization row_shares[kMostQueries];
+    Quantization* const shares = p_.precision == Precision::kFloat32 ? nullptr : row_shares;
+    float logarithms[kMostQueries];
+    machine_.routines().softmax(
+        {scores, rows, padded_keys_, keys, p_.is_causal ? first + 1 : keys, p_.is_causal ? 1 : 0,
+         p_.scale, p_.mask.at(batch, head, first), p_.mask.row_stride},
+        shares, p_.log_sum_exp.data ? logarithms : nullptr);
+    for (std::int64_t row = 0; p_.log_sum_exp.data && row < rows; ++row) {
+      *p_.log_sum_exp.at(batch, head, first + row).as() = logarithms[row] == -HUGE_VALF ? 0 : logarithms[row];
     }
     multiplier_.multiply({.rows = rows,
                           .columns = p_.width,
@@ -78,7 +79,7 @@ class BlockedAttention {
                           .depth = multiplier_.words(keys),
                           .a_stride = padded_keys_,
                           .c = p_.output.at(batch, head, first),
-                          .c_stride = p_.output.row_stride},
+                          .c_stride = p_.output.row_stride, .quantizations = shares},
                          {scratch + packed_floats_, multiplier_.words(p_.keys), p_.width});
   }
 
@@ -91,16 +92,6 @@ class BlockedAttention {
 };
 
 }  // namespace
-
-const float* mask_row(const Machine& machine, const Attention& problem, std::int64_t batch,
-                      std::int64_t head, std::int64_t row, std::int64_t first, std::int64_t count,
-                      float* spare) {
-  if (!problem.mask.data) return nullptr;
-  const ConstPointer values = problem.mask.at(batch, head, row) + first;
-  if (values.is_float()) return values.as();
-  machine.routines().copy_rows({values, 0, 1, spare, 0, 1, count});
-  return spare;
-}
 
 void attend(const Machine& machine, const Attention& problem) {
   if (is_decoding(machine, problem)) return attend_once(machine, problem);

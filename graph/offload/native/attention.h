@@ -16,6 +16,7 @@ struct Heads {
   std::int64_t row_stride = 0;
 
   [[nodiscard]] Start at(std::int64_t batch, std::int64_t head, std::int64_t row) const {
+    if (!data) return data;
     return data + (batch * batch_stride + head * head_stride + row * row_stride);
   }
   [[nodiscard]] Matrix from(std::int64_t batch, std::int64_t head, std::int64_t row) const {
@@ -48,10 +49,6 @@ struct Attention {
   /// Of the factors of its products, as in Matmul. The softmax is float32, as is `log_sum_exp`.
   Precision precision = Precision::kFloat32;
 };
-
-/// `count` values of a row of the mask as floats, for which `spare` has room. Null with no mask.
-[[nodiscard]] const float* mask_row(const Machine& machine, const Attention& problem,
- std::int64_t batch, std::int64_t head, std::int64_t row, std::int64_t first, std::int64_t count, float* spare);
 
 void attend(const Machine& machine, const Attention& problem);
 

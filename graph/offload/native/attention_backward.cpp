@@ -44,7 +44,7 @@ class BackwardAttention {
   }
 
  private:
-  static constexpr std::int64_t kMostRows = 48;
+  static constexpr std::int64_t kMostRows = kMostScoreRows;
   static constexpr std::int64_t kMostKeys = 256;
   /// Between rows of scores. A power of two would put a column's elements into few cache sets.
   static constexpr std::int64_t kStride = kMostKeys + kLineFloats;
@@ -66,7 +66,7 @@ class BackwardAttention {
   };
 
   struct Scratch {
-    float *packed_keys, *right, *left, *weights, *gradients, *mask, *outputs;
+    float *packed_keys, *right, *left, *weights, *gradients;
     /// For gradients that are narrow: the task's queries', and the block's keys' and values'.
     float *query_sums, *key_sums, *value_sums;
   };
@@ -86,8 +86,6 @@ class BackwardAttention {
             take(copy_floats_for(kMostRows, std::max(p_.width, kMostKeys), p_.precision)),
             take(kMostRows * kStride),
             take(kMostRows * kStride),
-            take(kMostKeys),
-            take(2 * copy_floats_for(kMostRows, p_.width, Precision::kFloat32)),
             take(p_.group * p_.queries * sum_width),
             take(kMostKeys * sum_width),
             take(kMostKeys * sum_width)};
@@ -101,12 +99,6 @@ class BackwardAttention {
   [[nodiscard]] Panels pack_across(const Heads<ConstPointer>& heads, const Rows& rows,
                                    float* to) const {
     return multiplier_.pack({rows.in(heads), p_.width, 1, rows.count, heads.row_stride}, to);
-  }
-
-  [[nodiscard]] WordRows rows_as(Precision precision, const Heads<ConstPointer>& heads,
-                                 const Rows& rows, float* spare) const {
-    return as_words(machine_, {rows.in(heads), heads.row_stride}, rows.count, p_.width, precision,
-                    spare);
   }
 
   [[nodiscard]] Sums sums_of(const Heads<Pointer>& heads, const Rows& rows, float* spare) const {
@@ -159,7 +151,7 @@ class BackwardAttention {
     Rows keys = block.rows;
     if (p_.is_causal) keys.count = std::min(keys.count, queries.first + queries.count - keys.first);
     const auto by_keys = [&](const Heads<ConstPointer>& heads, const Panels& right, float* to) {
-      const WordRows left = rows_as(p_.precision, heads, queries, scratch.left);
+      const WordRows left = as_words(machine_, {queries.in(heads), heads.row_stride}, queries.count, p_.width, p_.precision, scratch.left);
       multiplier_.multiply({.rows = queries.count,
                             .columns = round_up(keys.count, routines_.lanes),
                             .a = left.words,
@@ -208,28 +200,20 @@ class BackwardAttention {
   }
 
   void differentiate(const Rows& queries, const Rows& keys, const Scratch& scratch) const {
-    const Heads<Pointer>& output = p_.output;
-    const WordRows outputs = rows_as(
-        Precision::kFloat32, {output.data, output.batch_stride, output.head_stride, output.row_stride},
-        queries, scratch.outputs);
-    const WordRows given =
-        rows_as(Precision::kFloat32, g_.given, queries,
-                scratch.outputs + copy_floats_for(kMostRows, p_.width, Precision::kFloat32));
-    for (std::int64_t row = 0; row < queries.count; ++row) {
-      const Rows own{queries.batch, queries.head, queries.first + row, 1};
-      routines_.softmax_backward({
-          .scores = {scratch.weights + row * kStride, keys.count,
-                     p_.is_causal ? std::min(keys.count, own.first + 1 - keys.first) : keys.count,
-                     p_.scale,
-                     mask_row(machine_, p_, own.batch, own.head, own.first, keys.first, keys.count,
-                              scratch.mask)},
-          .gradients = scratch.gradients + row * kStride,
-          .log_sum_exp = *own.in(p_.log_sum_exp).as(),
-          .output = outputs.words + row * outputs.stride,
-          .output_gradient = given.words + row * given.stride,
-          .width = p_.width,
-      });
-    }
+    const ConstPointer mask = queries.in(p_.mask);
+    routines_.softmax_backward({
+        .scores = {scratch.weights, queries.count, kStride, keys.count,
+                   p_.is_causal ? queries.first + 1 - keys.first : keys.count, p_.is_causal ? 1 : 0,
+                   p_.scale, mask ? mask + keys.first : mask, p_.mask.row_stride},
+        .gradients = scratch.gradients,
+        .log_sum_exp = queries.in(p_.log_sum_exp).as(),
+        .log_sum_exp_stride = p_.log_sum_exp.row_stride,
+        .output = queries.in(p_.output),
+        .output_stride = p_.output.row_stride,
+        .output_gradient = queries.in(g_.given),
+        .output_gradient_stride = g_.given.row_stride,
+        .width = p_.width,
+    });
   }
 
   const Machine& machine_;

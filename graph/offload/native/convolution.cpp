@@ -35,7 +35,7 @@ class DirectConvolution {
         weights_(weights),
         multiply_(machine.products(weights.precision()).multiply),
         pixel_floats_(words_for(w_.input_channels, weights.precision())),
-        pads_(is_padded(w_.down) || is_padded(w_.across) ||
+        pads_(w_.has_planes || is_padded(w_.down) || is_padded(w_.across) ||
  !lies_in_words({w_.input, w_.input_channels}, w_.input_channels, weights.precision())),
         height_(pads_ ? reach(w_.down, w_.down.output) : w_.down.input),
         row_floats_((pads_ ? reach(w_.across, w_.across.output) : w_.across.input) * pixel_floats_) {
@@ -85,8 +85,14 @@ class DirectConvolution {
     return top_row(pixel) + reach(w_.down, 1);
   }
 
-  void copy_pixels(ConstPointer from, std::int64_t pixels, float* to) const {
+  /// The first pixels of row `y` of an image.
+  void copy_pixels(std::int64_t image, std::int64_t y, std::int64_t pixels, float* to) const {
     const std::int64_t channels = w_.input_channels;
+    const std::int64_t plane = w_.down.input * w_.across.input;
+    if (w_.has_planes) {
+      return machine_.routines().interleave(w_.input + (image * channels * plane + y * w_.across.input), plane, channels, pixels, to);
+    }
+    const ConstPointer from = w_.input + (image * plane + y * w_.across.input) * channels;
     const std::int64_t padded = pixel_floats_ * per_word(weights_.precision());
     const Pointer words(to, weights_.precision());
     machine_.routines().copy_rows(
@@ -96,7 +102,6 @@ class DirectConvolution {
   }
 
   void copy_band(std::int64_t first, std::int64_t end, float* to) const {
-    const std::int64_t given = w_.across.input * w_.input_channels;
     const std::int64_t lead = std::min(w_.across.padding * pixel_floats_, row_floats_);
     const std::int64_t kept = std::min(w_.across.input * pixel_floats_, row_floats_ - lead);
     for (std::int64_t row = first; row < end; ++row, to += row_floats_) {
@@ -104,7 +109,7 @@ class DirectConvolution {
       if (w_.down.kernel == 1 && row % height_ % w_.down.stride != 0) continue;
       float* rest = to;
       if (y >= 0 && y < w_.down.input) {
-        copy_pixels(w_.input + (row / height_ * w_.down.input + y) * given, kept / pixel_floats_,
+        copy_pixels(row / height_, y, kept / pixel_floats_,
                     std::fill_n(to, lead, 0.0F));
         rest += lead + kept;
       }
@@ -204,7 +209,7 @@ void convolve(const Machine& machine, const Windows& windows, const PackedMatrix
 void convolve_directly(const Machine& machine, const Windows& windows,
                        const PackedMatrix& weights) {
   if (pixels_of(windows) == 0 || windows.output_channels == 0) return;
-  if (!is_pointwise(windows.down) || !is_pointwise(windows.across)) {
+  if (windows.has_planes || !is_pointwise(windows.down) || !is_pointwise(windows.across)) {
     DirectConvolution(machine, windows, weights).run();
     return;
   }

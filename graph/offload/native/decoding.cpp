@@ -27,7 +27,7 @@ class DecodingAttention {
     const std::int64_t rows = p_.heads + 4 * p_.heads / p_.group;
     const double work = 2.0 * static_cast<double>(p_.batch * p_.keys * p_.width * rows);
     machine_.run(p_.batch * p_.heads / p_.group * blocks_, machine_.workers_for(work),
-                 (p_.group + 1) * kBlockKeys + query_floats() + key_floats(), [&](std::int64_t task, Worker& worker) {
+                 p_.group * kBlockKeys + query_floats() + key_floats(), [&](std::int64_t task, Worker& worker) {
                    compute(task / blocks_ * p_.group, task % blocks_, worker.scratch);
                  });
     for (std::int64_t head = 0; head < p_.batch * p_.heads; ++head) merge(head);
@@ -36,7 +36,7 @@ class DecodingAttention {
  private:
   static constexpr std::int64_t kBlockKeys = 128;
 
-  // The scratch memory has the scores, a row of the mask, and room to widen the queries and keys.
+  // The scratch memory has the scores, and room to widen the queries and keys.
   [[nodiscard]] std::int64_t query_floats() const {
     return copy_floats_for(p_.group, p_.width, Precision::kFloat32);
   }
@@ -54,11 +54,10 @@ class DecodingAttention {
     const std::int64_t head = first_head % p_.heads;
     const std::int64_t first = block * kBlockKeys;
     const std::int64_t keys = std::min(kBlockKeys, p_.keys - first);
-    float* const mask = scores + p_.group * kBlockKeys;
-    float* const spare = mask + kBlockKeys + query_floats();
+    float* const spare = scores + p_.group * kBlockKeys;
     const Matrix given_values = p_.value.from(batch, head / p_.group, first);
     const WordRows queries =
-        as_floats({p_.query.at(batch, head, 0), p_.query.head_stride}, p_.group, mask + kBlockKeys);
+        as_floats({p_.query.at(batch, head, 0), p_.query.head_stride}, p_.group, spare + key_floats());
     const WordRows key_rows = as_floats(p_.key.from(batch, head / p_.group, first), keys, spare);
     routines_.multiply_by_dots(
         {.rows = p_.group,
@@ -73,9 +72,9 @@ class DecodingAttention {
          .upcoming = given_values.data.as(),
          .upcoming_count = given_values.data.is_float() && p_.value.row_stride == p_.width ? keys * p_.width : 0});
     for (std::int64_t row = 0; row < p_.group; ++row) {
-      float* const own = scores + row * kBlockKeys;
-      logarithms_[(first_head + row) * blocks_ + block] = routines_.softmax(
-          {own, keys, keys, p_.scale, mask_row(machine_, p_, batch, head + row, 0, first, keys, mask)}, own);
+      const ConstPointer mask = p_.mask.at(batch, head + row, 0);
+      routines_.softmax({scores + row * kBlockKeys, 1, 0, keys, keys, 0, p_.scale, mask ? mask + first : mask},
+                        nullptr, &logarithms_[(first_head + row) * blocks_ + block]);
     }
     const WordRows values = as_floats(given_values, keys, spare);
     const std::int64_t upcoming =

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "graph/ir/edit.h"
 #include "graph/offload/native/attention_steps.h"
 #include "graph/offload/native/convolution.h"
 #include "graph/offload/native/epilogue_source.h"
@@ -82,7 +83,7 @@ class Sliding {
   EpilogueSource epilogue_;
 };
 
-class ConvolutionStep final : public BackendStep {
+class ConvolutionStep : public BackendStep {
  public:
   static bool accepts(const Composite& composite) {
     const Value& weight = *composite.find(Role::kWeight);
@@ -91,8 +92,8 @@ class ConvolutionStep final : public BackendStep {
     return groups == 1 || (composite.is_cpu_float32() && extent(weight, 0) == groups && extent(weight, 1) == 1);
   }
 
-  ConvolutionStep(const Composite& composite, const Host& host)
-      : machine_(host),
+  ConvolutionStep(const Composite& composite, const Host& host, bool has_planes = false)
+      : machine_(host), has_planes_(has_planes),
         sliding_(composite, composite.as<Convolution>(),
                  evaluate(std::span(composite.find(Role::kWeight)->shape).subspan(2), {})),
         channels_(extent(*composite.find(Role::kWeight), 0)) {
@@ -106,7 +107,8 @@ class ConvolutionStep final : public BackendStep {
 
   void run(Tensors operands, Tensors results, std::span<Buffer> /*returned*/) const override {
     std::vector<float> spare;
-    const cpu::Windows windows = sliding_(operands, results[0], spare);
+    cpu::Windows windows = sliding_(operands, results[0], spare);
+    windows.has_planes = has_planes_;
     if (packed_) {
       cpu::convolve(machine_, windows, *packed_);
     } else {
@@ -118,10 +120,24 @@ class ConvolutionStep final : public BackendStep {
   friend class SeparableConvolutionStep;
 
   cpu::Machine machine_;
+  bool has_planes_;
   Sliding sliding_;
   std::int64_t channels_;
   std::optional<cpu::PackedMatrix> packed_;
   std::vector<float> depthwise_;
+};
+
+/// A bfloat16 convolution of images as they come, with a plane for each colour.
+class PlanarConvolutionStep final : public ConvolutionStep {
+ public:
+  static bool accepts(const Composite& composite) {
+    const Value& data = *composite.find(Role::kData);
+    return composite.precision == DType::kBFloat16 && (data.shape[1] == 3 || data.shape[1] == 4) &&
+           has_strides(data, contiguous_strides(data.shape)) && ConvolutionStep::accepts(composite);
+  }
+
+  PlanarConvolutionStep(const Composite& composite, const Host& host)
+      : ConvolutionStep(composite, host, /*has_planes=*/true) {}
 };
 
 /// A depthwise convolution, with a 1x1 convolution before it, after it, or both.
@@ -271,6 +287,7 @@ Backend native_backend() {
  .follows_dtypes = true,
           .patterns =
               {
+pattern_of<Convolution, PlanarConvolutionStep>(kPlanesToChannelsLast, kAny),
                   pattern_of<Convolution, ConvolutionStep>(kChannelsLast, kAny),
                   pattern_of<MaxPool, MaxPoolStep>(kChannelsLast, kNone),
                   pattern_of<Dense, ProductStep>(kAsGiven, kAny),

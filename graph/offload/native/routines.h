@@ -51,7 +51,7 @@ struct PanelProduct {
   /// Its residual may be `c` itself.
   Epilogue epilogue;
 
-  /// Where `a` is quantised: one for each row.
+  /// One for each row, if `a` is narrow and stands for other values.
   const Quantization* quantizations = nullptr;
   /// The sum of each column of b, which takes away what the rows' zeros add. Null for none.
   const float* column_sums = nullptr;
@@ -111,6 +111,8 @@ struct Windows {
   Pointer output;
   /// Each pixel is a row.
   Epilogue epilogue;
+  /// For bfloat16 weights and 3 or 4 channels: the input may instead be compact with channels first.
+  bool has_planes = false;
 };
 
 /// Winograd's F(4x4, 3x3) turns each 6x6 tile of the input into a 4x4 tile of the output.
@@ -131,28 +133,37 @@ struct WinogradTiles {
   std::int64_t tile_stride = 0;
 };
 
-/// One row of attention scores.
+inline constexpr std::int64_t kMostScoreRows = 48;
+
+/// Up to kMostScoreRows rows of attention scores.
 struct Scores {
-  /// Writable up to a whole vector past `count`.
+  /// Each row is writable up to a whole vector past `count`.
   float* data = nullptr;
+  std::int64_t rows = 0;
+  std::int64_t stride = 0;
   std::int64_t count = 0;
-  /// Those from here on get no weight.
+  /// In row r, those from `visible + r * visible_step` on get no weight.
   std::int64_t visible = 0;
+  std::int64_t visible_step = 0;
   float scale = 1;
   /// Added after the scaling. May be null.
-  const float* mask = nullptr;
+  ConstPointer mask;
+  std::int64_t mask_stride = 0;
 };
 
-/// The same row, on the way back.
+/// The same rows, on the way back.
 struct ScoreGradients {
   /// They become the weights.
   Scores scores;
-  /// Those of the weights, which become those of the scores. As writable as the scores.
+  /// Those of the weights, which become those of the scores. They lie as the scores do.
   float* gradients = nullptr;
-  float log_sum_exp = 0;
-  /// The row of attention's output, and its gradient.
-  const float* output = nullptr;
-  const float* output_gradient = nullptr;
+  const float* log_sum_exp = nullptr;
+  std::int64_t log_sum_exp_stride = 0;
+  /// The rows of attention's output and of its gradient, which have one precision.
+  ConstPointer output;
+  std::int64_t output_stride = 0;
+  ConstPointer output_gradient;
+  std::int64_t output_gradient_stride = 0;
   std::int64_t width = 0;
 };
 
@@ -187,6 +198,9 @@ struct Routines {
   void (*finish)(const PanelProduct& product, ConstPointer sums, std::int64_t sums_stride);
 
   void (*copy_rows)(const RowCopy& copy);
+  /// Writes two words of bfloat16 for each pixel, from 3 or 4 rows that are `stride` apart.
+  void (*interleave)(ConstPointer planes, std::int64_t stride, std::int64_t channels,
+ std::int64_t pixels, float* to);
   /// Writes whole words. The step is NaN, and the bytes are undefined, if they cannot stand for the
   /// row: it is not finite, or its range is too large or too small for a float to divide.
   Quantization (*quantize)(const float* row, std::int64_t count, float* to);
@@ -203,10 +217,11 @@ struct Routines {
   /// Applies the epilogue too. False if some sum is not finite.
   bool (*winograd_output)(const Windows& windows, const WinogradTiles& tiles);
 
-  /// Turns scores into weights, or zeros if all are masked. Returns their log-sum-exp, which
-  /// is then minus infinity. The weights are as writable as the scores, and may start where they do.
-  float (*softmax)(const Scores& scores, Pointer weights);
-  void (*softmax_backward)(const ScoreGradients& row);
+  /// Turns scores into weights, or zeros if all in a row are masked, whose log-sum-exp is then minus
+  /// infinity. With `shares`, each row starts with bfloat16 weights that are still to be multiplied
+  /// by its step. Either may be null.
+  void (*softmax)(const Scores& scores, Quantization* shares, float* log_sum_exp);
+  void (*softmax_backward)(const ScoreGradients& rows);
 };
 
 extern const Routines kLevel1Routines;

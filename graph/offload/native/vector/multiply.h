@@ -18,32 +18,8 @@ struct FloatTerms {
 
 template <int Rows, int Vectors>
 OPBRIDGE_SIMD_INLINE static void store(const Tile& tile, Floats (&sums)[Rows][Vectors]) {
-  const Epilogue epilogue = tile.epilogue;
-  float* const c = tile.c;
-  const std::int64_t c_stride = tile.c_stride;
-  OPBRIDGE_UNROLL for (int r = 0; r < Rows; ++r) {
-    Floats(&row)[Vectors] = sums[r];
-    if (epilogue.bias != nullptr) {
-      OPBRIDGE_UNROLL for (int v = 0; v < Vectors; ++v) {
-        row[v] += simd::load(epilogue.bias + v * kLanes);
-      }
-    }
-    if (epilogue.residual) {
-      OPBRIDGE_UNROLL for (int v = 0; v < Vectors; ++v) {
-        row[v] += simd::load(epilogue.residual.as() + r * epilogue.residual_stride + v * kLanes);
-      }
-    }
-    if (epilogue.activation.kind == Activation::Kind::kClamp) {
-      OPBRIDGE_UNROLL for (int v = 0; v < Vectors; ++v) {
-        row[v] = clamp(row[v], epilogue.activation.low, epilogue.activation.high);
-      }
-    }
-    OPBRIDGE_UNROLL for (int v = 0; v < Vectors; ++v) {
-      simd::store(c + r * c_stride + v * kLanes, row[v]);
-    }
-  }
+ store_tile(tile, sums);
 }
-
 };
 
 inline void multiply(const PanelProduct& p) {

@@ -12,6 +12,8 @@ template <class SumVector>
 struct NarrowTerms {
   using Sum = SumVector;
   static constexpr int kParts = 1;
+  /// Whether a tile can apply the epilogue that `store_tile` does, and a scale.
+  static constexpr bool kFinishes = false;
 
   OPBRIDGE_SIMD_INLINE static Words left(const float* a, int /*part*/ = 0) {
     unsigned word = 0;
@@ -149,10 +151,18 @@ template <class Terms>
 void multiply_narrow(const PanelProduct& p) {
   const TileFunction* functions = tile_functions<Terms>(p.columns);
   alignas(64) float sums[kTileRows * kPanelWidth];
+  const Epilogue& epilogue = p.epilogue;
+  const bool is_direct = Terms::kFinishes && p.c.is_float() && epilogue.residual.is_float() &&
+                         p.quantizations == nullptr && !is_curved(epilogue.activation) &&
+                         p.columns % kLanes == 0;
   for_each_tile(p, [&](Tile& tile, std::int64_t row, std::int64_t rows) {
-    tile.c = sums;
+    tile.c = is_direct ? p.c.as() + row * p.c_stride : sums;
+    tile.c_stride = is_direct ? p.c_stride : kPanelWidth;
+    if (is_direct) tile.epilogue = epilogue;
+    if (is_direct && epilogue.residual)
+      tile.epilogue.residual = epilogue.residual.as() + row * epilogue.residual_stride;
     functions[rows - 1](p, tile);
-    finish_tile(p, row, rows, sums);
+    if (!is_direct) finish_tile(p, row, rows, sums);
   });
 }
 
@@ -171,6 +181,17 @@ struct PairInstructionTerms : NarrowTerms<Floats> {
   OPBRIDGE_SIMD_INLINE static Floats add(Words a, Words b, Floats sum) {
     __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
+  }
+
+  static constexpr bool kFinishes = true;
+  template <int Rows, int Vectors>
+  OPBRIDGE_SIMD_INLINE static void store(const Tile& tile, Floats (&sums)[Rows][Vectors]) {
+    if (const float* scale = tile.epilogue.scale) {
+      OPBRIDGE_UNROLL for (int r = 0; r < Rows; ++r) {
+        OPBRIDGE_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] *= simd::load(scale + v * kLanes);
+      }
+    }
+    store_tile(tile, sums);
   }
 };
 inline constexpr Multiply kMultiplyPairs = multiply_narrow<PairInstructionTerms>;

@@ -83,6 +83,22 @@ inline void pack_byte_panel(const Slab& given, float* to) {
   pack_by_squares<signed char>(slab.data.as<signed char>(), slab, to);
 }
 
+inline void interleave(ConstPointer planes, std::int64_t stride, std::int64_t channels,
+                       std::int64_t pixels, float* to) {
+  constexpr std::make_integer_sequence<int, kLanes> kEachLane;
+  const Slab slab{planes, channels, stride};
+  with_type(planes, [&](const auto* data) {
+    for (std::int64_t i = 0; i < pixels; i += kLanes) {
+      const Floats first = pairs_down(data + i, slab, 0, pixels - i);
+      const Floats second = pairs_down(data + i, slab, 1, pixels - i);
+      const std::int64_t words = 2 * (pixels - i);
+      store_up_to(to + 2 * i, zip<0>(first, second, kEachLane), words);
+      if (words > kLanes)
+        store_up_to(to + 2 * i + kLanes, zip<kLanes / 2>(first, second, kEachLane), words - kLanes);
+    }
+  });
+}
+
 inline void pack_pair_tiles(const Slab& given, float* to) {
   const Slab slab = given;
   // A few words of a few tiles are made at a time, and then copied as if they were floats.

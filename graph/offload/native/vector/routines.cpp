@@ -23,6 +23,7 @@ const Routines OPBRIDGE_ROUTINES = {
     .multiply_by_dots = multiply_by_dots,
     .finish = finish_any,
     .copy_rows = copy_rows,
+    .interleave = interleave,
     .quantize = quantize,
     .depthwise_row = depthwise_row,
     .max_pool_row = max_pool_row,

@@ -1,7 +1,7 @@
 // The softmax between attention's two products.
 #pragma once
 
-#include "graph/offload/native/vector/epilogue.h"
+#include "graph/offload/native/vector/convert.h"
 
 namespace opbridge::cpu {
 inline namespace OPBRIDGE_TARGET {
@@ -13,70 +13,131 @@ OPBRIDGE_SIMD_INLINE Floats weight_of(Floats x) {
   return exponent < -100 ? Floats{} : modest_exp2(exponent);
 }
 
-inline float softmax(const Scores& given, Pointer to) {
-  constexpr float kInfinity = __builtin_inff();
+OPBRIDGE_SIMD_INLINE std::int64_t visible_in(const Scores& s, std::int64_t row) {
+  return lesser(s.count, s.visible + row * s.visible_step);
+}
+
+/// Scaled and masked, with minus infinity past the `visible` ones.
+template <class Mask>
+OPBRIDGE_SIMD_INLINE Floats score_at(const float* row, const Mask* mask, float scale,
+                                     std::int64_t i, std::int64_t visible) {
+  Floats x = simd::load(row + i) * scale;
+  if (mask != nullptr) x += load_up_to(mask + i, visible - i);
+  return i + kLanes <= visible ? x : simd::keep_first(x, visible - i, -__builtin_inff());
+}
+
+/// Scales and masks each row, and gives its largest score, or 0 if all are masked.
+template <class Mask>
+void find_peaks(const Scores& s, const Mask* masks, float* peaks) {
+  for (std::int64_t row = 0; row < s.rows; ++row) {
+    float* const data = s.data + row * s.stride;
+    const Mask* const mask = masks != nullptr ? masks + row * s.mask_stride : nullptr;
+    const std::int64_t visible = visible_in(s, row);
+    Floats largest = simd::splat(-__builtin_inff());
+    for (std::int64_t i = 0; i < visible; i += kLanes) {
+      const Floats x = score_at(data, mask, s.scale, i, visible);
+      simd::store(data + i, x);
+      // This passes over NaN, which reaches the sum of the weights.
+      largest = simd::detail::larger_or_second(x, largest);
+    }
+    const float peak = simd::reduce_max(largest);
+    peaks[row] = peak == -__builtin_inff() ? 0 : peak;
+  }
+}
+
+/// Overwrites the start of each row with its exponentials as `To`, and gives their sums.
+template <class To>
+void exponentiate(const Scores& s, const float* peaks, float* totals) {
+  for (std::int64_t row = 0; row < s.rows; ++row) {
+    float* const data = s.data + row * s.stride;
+    To* const to = reinterpret_cast<To*>(data);
+    const Floats peak = simd::splat(peaks[row]);
+    const std::int64_t visible = visible_in(s, row);
+    Floats sums{};
+    std::int64_t i = 0;
+    for (; i < visible; i += kLanes) {
+      const Floats weights = weight_of(simd::load(data + i) - peak);
+      sums += weights;
+      if constexpr (sizeof(To) == 2) {
+        // Halves round up, and NaN is left to the sum.
+        const auto rounded = simd::convert<unsigned short>((simd::detail::as<Words>(weights) + 0x8000U) >> 16);
+        __builtin_memcpy(static_cast<void*>(to + i), &rounded, sizeof(rounded));
+      } else {
+        simd::store(to + i, weights);
+      }
+    }
+    for (; i < s.count; i += kLanes) simd::store(to + i, Floats{});
+    totals[row] = simd::reduce_sum(sums);
+  }
+}
+
+/// Each step goes through all the rows, whose reductions can then overlap.
+inline void softmax(const Scores& given, Quantization* shares, float* log_sum_exp) {
   const Scores s = given;
-
-  Floats peaks = simd::splat(-kInfinity);
-  for (std::int64_t i = 0; i < s.visible; i += kLanes) {
-    Floats x = simd::load(s.data + i) * s.scale;
-    if (s.mask != nullptr) x += load_up_to(s.mask + i, s.visible - i);
-    if (i + kLanes > s.visible) x = simd::keep_first(x, s.visible - i, -kInfinity);
-    simd::store(s.data + i, x);
-    // This passes over NaN, which reaches the sum below.
-    peaks = simd::detail::larger_or_second(x, peaks);
+  float peaks[kMostScoreRows];
+  float totals[kMostScoreRows];
+  with_type(s.mask, [&](const auto* mask) { find_peaks(s, mask, peaks); });
+  if (shares != nullptr) {
+    exponentiate<BFloat16>(s, peaks, totals);
+  } else {
+    exponentiate<float>(s, peaks, totals);
   }
-  const float largest = simd::reduce_max(peaks);
-  const float peak = largest == -kInfinity ? 0 : largest;
-
-  Floats sums{};
-  for (std::int64_t i = 0; i < s.visible; i += kLanes) {
-    const Floats weights = weight_of(simd::load(s.data + i) - peak);
-    simd::store(s.data + i, weights);
-    sums += weights;
+  for (std::int64_t row = 0; row < s.rows; ++row) {
+    const float share = totals[row] == 0 ? 1 : 1 / totals[row];
+    if (shares != nullptr) shares[row] = {share};
+    float* const data = s.data + row * s.stride;
+    for (std::int64_t i = 0; shares == nullptr && i < visible_in(s, row); i += kLanes)
+      simd::store(data + i, simd::load(data + i) * share);
+    if (log_sum_exp != nullptr) log_sum_exp[row] = peaks[row] + __builtin_logf(totals[row]);
   }
-  const float total = simd::reduce_sum(sums);
-  const float sum = total == 0 ? 1 : total;
+}
 
-  const float share = 1 / sum;
-  for (std::int64_t i = 0; i < s.count; i += kLanes) {
-    const Floats weights = i < s.visible ? simd::load(s.data + i) * share : Floats{};
-    if (to.is_float()) {
-      simd::store(to.as() + i, weights);
-    } else {
-      simd::store(to.as<BFloat16>() + i, weights);
+template <class Value>
+OPBRIDGE_SIMD_INLINE float dot(const Value* a, const Value* b, std::int64_t count) {
+  Floats products{};
+  for (std::int64_t i = 0; i < count; i += kLanes)
+    products = simd::fma(load_up_to(a + i, count - i), load_up_to(b + i, count - i), products);
+  return simd::reduce_sum(products);
+}
+
+template <class Mask>
+void differentiate(const ScoreGradients& g, const Mask* masks, const float* mean_gradients) {
+  const Scores& s = g.scores;
+  for (std::int64_t row = 0; row < s.rows; ++row) {
+    float* const data = s.data + row * s.stride;
+    float* const upstream = g.gradients + row * s.stride;
+    const Mask* const mask = masks != nullptr ? masks + row * s.mask_stride : nullptr;
+    const std::int64_t visible = visible_in(s, row);
+    const Floats log_sum_exp = simd::splat(g.log_sum_exp[row * g.log_sum_exp_stride]);
+    const Floats mean_gradient = simd::splat(mean_gradients[row]);
+    std::int64_t i = 0;
+    for (; i < visible; i += kLanes) {
+      Floats weights = weight_of(score_at(data, mask, s.scale, i, visible) - log_sum_exp);
+      Floats gradients = weights * (simd::load(upstream + i) - mean_gradient) * s.scale;
+      if (i + kLanes > visible) {
+        weights = simd::keep_first(weights, visible - i);
+        gradients = simd::keep_first(gradients, visible - i);
+      }
+      simd::store(data + i, weights);
+      simd::store(upstream + i, gradients);
+    }
+    for (; i < s.count; i += kLanes) {
+      simd::store(data + i, Floats{});
+      simd::store(upstream + i, Floats{});
     }
   }
-  return peak + __builtin_logf(total);
 }
 
 inline void softmax_backward(const ScoreGradients& given) {
   const ScoreGradients g = given;
-  const Scores& s = g.scores;
-  Floats products{};
-  for (std::int64_t i = 0; i < g.width; i += kLanes) {
-    products = simd::fma(load_up_to(g.output + i, g.width - i),
-                         load_up_to(g.output_gradient + i, g.width - i), products);
-  }
-  const float mean_gradient = simd::reduce_sum(products);
-
-  std::int64_t i = 0;
-  for (; i < s.visible; i += kLanes) {
-    Floats x = simd::load(s.data + i) * s.scale;
-    if (s.mask != nullptr) x += load_up_to(s.mask + i, s.visible - i);
-    Floats weights = weight_of(x - g.log_sum_exp);
-    Floats gradients = weights * (simd::load(g.gradients + i) - mean_gradient) * s.scale;
-    if (i + kLanes > s.visible) {
-      weights = simd::keep_first(weights, s.visible - i);
-      gradients = simd::keep_first(gradients, s.visible - i);
+  float mean_gradients[kMostScoreRows];
+  with_type(g.output, [&]<class Value>(const Value* output) {
+    for (std::int64_t row = 0; row < g.scores.rows; ++row) {
+      mean_gradients[row] = dot(output + row * g.output_stride,
+                                g.output_gradient.as<Value>() + row * g.output_gradient_stride, g.width);
     }
-    simd::store(s.data + i, weights);
-    simd::store(g.gradients + i, gradients);
-  }
-  for (; i < s.count; i += kLanes) {
-    simd::store(s.data + i, Floats{});
-    simd::store(g.gradients + i, Floats{});
-  }
+  });
+  with_type(g.scores.mask, [&](const auto* mask) { differentiate(g, mask, mean_gradients); });
 }
 
 }  // namespace OPBRIDGE_TARGET
