@@ -47,14 +47,19 @@ def main() -> None:
         "opbridge": Trainer(model, partial(torch.compile, backend="opbridge"), tokens),
     }
     exact = trainers["eager"].gradient(autocast=False)
-    errors = {name: float((x.gradient() - exact).norm() / exact.norm()) for name, x in trainers.items()}
+    errors = {
+        name: float((x.gradient() - exact).norm() / exact.norm()) for name, x in trainers.items()
+    }
     if not errors["opbridge"] < 2 * errors["eager"]:
         raise RuntimeError(f"The gradients' errors against float32 are {errors}.")
     times = compare({name: trainer.step for name, trainer in trainers.items()})
     print_table(
         "A step with PyTorch's fused AdamW",
         ["Model", "Time (ms)", "opbridge's speed-up", "The gradient's error against float32"],
-        ([name, 1e3 * times[name], times[name] / times["opbridge"], errors[name]] for name in times),
+        (
+            [name, 1e3 * times[name], times[name] / times["opbridge"], errors[name]]
+            for name in times
+        ),
     )
 
 

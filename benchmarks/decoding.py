@@ -78,7 +78,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             for precision in BYTES:
                 peer = LlamaCpp(model, tokenizer, precision, Path(folder))
-                losses["llama.cpp", precision] = peer.loss(real_tokens(tokenizer, 3 * TOKENS), TOKENS)
+                losses["llama.cpp", precision] = peer.loss(
+                    real_tokens(tokenizer, 3 * TOKENS), TOKENS
+                )
                 times["llama.cpp", precision] = peer.seconds_per_token(TOKENS)
     exact = losses["eager", "float32"]
     if wrong := {key: loss for key, loss in losses.items() if not abs(loss - exact) < 0.1}:

@@ -136,7 +136,9 @@ def main() -> None:
     case, expected = Case(model, int(threads), Path(folder), inputs), recorded["expected"]
     run = LOADERS[contestant](case)
     questions: dict[str, Run] = {
-        "error": lambda: float(np.linalg.norm(np.asarray(run()) - expected) / np.linalg.norm(expected)),
+        "error": lambda: float(
+            np.linalg.norm(np.asarray(run()) - expected) / np.linalg.norm(expected)
+        ),
         "seconds": lambda: seconds(run),
         "memory": lambda: (megabytes("VmHWM"), case.import_megabytes),
     }

@@ -126,7 +126,9 @@ def export(name: str, batches: list[int], folder: Path) -> None:
             opbridge.compile(model(), example, shapes, True, precision=precision).save(bundle)
     if not (onnx := folder / f"{name}-float32.onnx").exists():
         names = ({0: "batch", 1: "tokens"},) * 2 if name in TEXT_MODELS else ({0: "batch"},)
-        torch.onnx.export(model(), example, onnx, dynamic_shapes=names, external_data=False, verbose=False)
+        torch.onnx.export(
+            model(), example, onnx, dynamic_shapes=names, external_data=False, verbose=False
+        )
     if name in TRANSFORMERS and not (narrow := folder / f"{name}-int8.onnx").exists():
         _quantize_onnx(onnx, narrow)
     for batch in batches:

@@ -122,7 +122,10 @@ def report(results: Results, contestants: list[str]) -> None:
     harness.print_table(
         "Peak megabytes, as the model's + the imports'",
         ["Model", "Batch", *contestants],
-        ([*case, *(memory(row.get(name)) for name in contestants)] for case, row in results.items()),
+        (
+            [*case, *(memory(row.get(name)) for name in contestants)]
+            for case, row in results.items()
+        ),
     )
 
 

@@ -18,6 +18,14 @@ struct Sibling {
   Composite layer;
 };
 
+bool has_one_row(const Value& result) { return result.shape.size() == 2 && result.shape[0] == 1; }
+
+/// The strides that a view of `result` needs once its rows are `width` apart.
+std::optional<Sizes> in_wider(const Value& view, const Value& result, const Size& width) {
+  const bool stays = has_one_row(result) && view.dtype == result.dtype && result.strides[1] == 1;
+  return stays ? view.strides : restride(view, result, {width, 1});
+}
+
 class SiblingMerger {
  public:
   SiblingMerger(Graph& graph, const Host& host)
@@ -28,15 +36,20 @@ class SiblingMerger {
     for (std::size_t at = 0; at < graph_.nodes.size(); ++at) {
       if (graph_.nodes[at].match() != nullptr) continue;
       std::vector<Chain> chains = chains_from(graph_, uses_, at);
-      if (chains.size() != 1 || !can_merge(chains[0].composite)) continue;
+      // An epilogue is worth more than the merge, but for one row, where the steps' starts count.
+      if (chains.empty() || (chains.size() > 1 && !has_one_row(chains[0].composite.results[0])) ||
+          !can_merge(chains[0].composite)) {
+        continue;
+      }
       const ViewKey key(*chains[0].composite.find(Role::kData));
       const DType precision = chains[0].composite.precision;
       families[key][precision].push_back({at, std::move(chains[0].composite)});
     }
     for (auto& [key, by_precision] : families) {
- for (auto& [precision, family] : by_precision) {
-      if (family.size() > 1) merge(std::exchange(family, {}), precision);
-    }}
+      for (auto& [precision, family] : by_precision) {
+        if (family.size() > 1) merge(std::exchange(family, {}), precision);
+      }
+    }
     remove_nodes(graph_, merged_);
   }
 
@@ -61,8 +74,7 @@ class SiblingMerger {
       const std::optional<Composite> root = find_root(graph_, uses_, reader);
       const bool takes_any_strides =
           reader.match() != nullptr || (root && (root->is<Attention>() || root->is<BatchMatmul>()));
-      can =
-          can && takes_any_strides && restride(graph_.values[id], result, {result.shape[1] + 1, 1});
+      can = can && takes_any_strides && in_wider(graph_.values[id], result, result.shape[1] + 1);
     });
     return can;
   }
@@ -87,8 +99,8 @@ class SiblingMerger {
       const Value& result = layer.results[0];
       for_each_read(result.base, [&](const Node& /*reader*/, ValueId& id) {
         const Value& view = graph_.values[id];
-        id = add_view(graph_,
-                      {view.dtype, view.shape, *restride(view, result, {width, 1}), wide, column});
+        id = add_view(graph_, {view.dtype, view.shape, *in_wider(view, result, width), wide,
+                               view.offset + column});
       });
       column += *result.shape[1].constant();
       merged_[node] = node != family[0].node;

@@ -187,7 +187,7 @@ def test_a_depthwise_layer_on_large_images_joins_its_pointwise_neighbours():
     assert_like_eager(net, model, x)
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16])
 def test_other_dtypes_stay_plain_aten(dtype):
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU()).to(dtype)
     net = checked(model, torch.randn(2, 3, 6, 6, dtype=dtype))

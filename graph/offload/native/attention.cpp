@@ -33,7 +33,8 @@ class BlockedAttention {
                  [&](std::int64_t task, Worker& worker) {
                    const std::int64_t batch = task / blocks / p_.heads;
                    const std::int64_t head = task / blocks % p_.heads;
-                   if (const std::int64_t shared = task / blocks / p_.group; worker.held != shared) {
+                   if (const std::int64_t shared = task / blocks / p_.group;
+                       worker.held != shared) {
                      pack(batch, head / p_.group, worker.scratch);
                      worker.held = shared;
                    }
@@ -53,15 +54,16 @@ class BlockedAttention {
     const std::int64_t keys = p_.is_causal ? std::min(p_.keys, first + rows) : p_.keys;
     float* const scores = scratch + 2 * packed_floats_;
     float* const spare = scores + block_ * padded_keys_;
-    const WordRows queries = as_words(machine_, p_.query.from(batch, head, first), rows, p_.width,
-                                      p_.precision, spare);
+    const WordRows queries =
+        as_words(machine_, p_.query.from(batch, head, first), rows, p_.width, p_.precision, spare);
     multiplier_.multiply({.rows = rows,
                           .columns = round_up(keys, machine_.routines().lanes),
                           .a = queries.words,
                           .depth = multiplier_.words(p_.width),
                           .a_stride = queries.stride,
                           .c = scores,
-                          .c_stride = padded_keys_},
+                          .c_stride = padded_keys_,
+                          .c_is_cached = true},
                          {scratch, multiplier_.words(p_.width), p_.keys});
     Quantization row_shares[kMostQueries];
     Quantization* const shares = p_.precision == Precision::kFloat32 ? nullptr : row_shares;
@@ -71,7 +73,8 @@ class BlockedAttention {
          p_.scale, p_.mask.at(batch, head, first), p_.mask.row_stride},
         shares, p_.log_sum_exp.data ? logarithms : nullptr);
     for (std::int64_t row = 0; p_.log_sum_exp.data && row < rows; ++row) {
-      *p_.log_sum_exp.at(batch, head, first + row).as() = logarithms[row] == -HUGE_VALF ? 0 : logarithms[row];
+      *p_.log_sum_exp.at(batch, head, first + row).as() =
+          logarithms[row] == -HUGE_VALF ? 0 : logarithms[row];
     }
     multiplier_.multiply({.rows = rows,
                           .columns = p_.width,
@@ -79,7 +82,8 @@ class BlockedAttention {
                           .depth = multiplier_.words(keys),
                           .a_stride = padded_keys_,
                           .c = p_.output.at(batch, head, first),
-                          .c_stride = p_.output.row_stride, .quantizations = shares},
+                          .c_stride = p_.output.row_stride,
+                          .quantizations = shares},
                          {scratch + packed_floats_, multiplier_.words(p_.keys), p_.width});
   }
 

@@ -151,14 +151,16 @@ class BackwardAttention {
     Rows keys = block.rows;
     if (p_.is_causal) keys.count = std::min(keys.count, queries.first + queries.count - keys.first);
     const auto by_keys = [&](const Heads<ConstPointer>& heads, const Panels& right, float* to) {
-      const WordRows left = as_words(machine_, {queries.in(heads), heads.row_stride}, queries.count, p_.width, p_.precision, scratch.left);
+      const WordRows left = as_words(machine_, {queries.in(heads), heads.row_stride}, queries.count,
+                                     p_.width, p_.precision, scratch.left);
       multiplier_.multiply({.rows = queries.count,
                             .columns = round_up(keys.count, routines_.lanes),
                             .a = left.words,
                             .depth = right.depth,
                             .a_stride = left.stride,
                             .c = to,
-                            .c_stride = kStride},
+                            .c_stride = kStride,
+                            .c_is_cached = true},
                            right);
     };
     by_keys(p_.query, block.across, scratch.weights);

@@ -27,7 +27,8 @@ class DecodingAttention {
     const std::int64_t rows = p_.heads + 4 * p_.heads / p_.group;
     const double work = 2.0 * static_cast<double>(p_.batch * p_.keys * p_.width * rows);
     machine_.run(p_.batch * p_.heads / p_.group * blocks_, machine_.workers_for(work),
-                 p_.group * kBlockKeys + query_floats() + key_floats(), [&](std::int64_t task, Worker& worker) {
+                 p_.group * kBlockKeys + query_floats() + key_floats(),
+                 [&](std::int64_t task, Worker& worker) {
                    compute(task / blocks_ * p_.group, task % blocks_, worker.scratch);
                  });
     for (std::int64_t head = 0; head < p_.batch * p_.heads; ++head) merge(head);
@@ -48,16 +49,34 @@ class DecodingAttention {
     return as_words(machine_, rows, count, p_.width, Precision::kFloat32, spare);
   }
 
+  /// Whether the mask hides these keys from a whole group, as it does the unfilled part of a cache.
+  /// In float32 they are read all the same, so that a NaN among them spreads as in PyTorch.
+  [[nodiscard]] bool is_hidden(std::int64_t batch, std::int64_t head, std::int64_t first,
+                               std::int64_t keys) const {
+    if (p_.precision == Precision::kFloat32 || !p_.mask.data) return false;
+    float mask[kBlockKeys];
+    for (std::int64_t row = 0; row < p_.group; ++row) {
+      routines_.copy_rows({p_.mask.at(batch, head + row, 0) + first, 0, 1, mask, 0, 1, keys});
+      if (std::count(mask, mask + keys, -HUGE_VALF) != keys) return false;
+    }
+    return true;
+  }
+
   /// Heads are counted on through the batch.
   void compute(std::int64_t first_head, std::int64_t block, float* scores) {
     const std::int64_t batch = first_head / p_.heads;
     const std::int64_t head = first_head % p_.heads;
     const std::int64_t first = block * kBlockKeys;
     const std::int64_t keys = std::min(kBlockKeys, p_.keys - first);
+    if (block > 0 && is_hidden(batch, head, first, keys)) {
+      for (std::int64_t row = 0; row < p_.group; ++row)
+        logarithms_[(first_head + row) * blocks_ + block] = -HUGE_VALF;
+      return;
+    }
     float* const spare = scores + p_.group * kBlockKeys;
     const Matrix given_values = p_.value.from(batch, head / p_.group, first);
-    const WordRows queries =
-        as_floats({p_.query.at(batch, head, 0), p_.query.head_stride}, p_.group, spare + key_floats());
+    const WordRows queries = as_floats({p_.query.at(batch, head, 0), p_.query.head_stride},
+                                       p_.group, spare + key_floats());
     const WordRows key_rows = as_floats(p_.key.from(batch, head / p_.group, first), keys, spare);
     routines_.multiply_by_dots(
         {.rows = p_.group,
@@ -66,19 +85,23 @@ class DecodingAttention {
          .depth = p_.width,
          .a_stride = queries.stride,
          .b = key_rows.words,
- .b_stride = key_rows.stride,
+         .b_stride = key_rows.stride,
          .c = scores,
          .c_stride = kBlockKeys,
          .upcoming = given_values.data.as(),
-         .upcoming_count = given_values.data.is_float() && p_.value.row_stride == p_.width ? keys * p_.width : 0});
+         .upcoming_count = given_values.data.is_float() && p_.value.row_stride == p_.width
+                               ? keys * p_.width
+                               : 0});
     for (std::int64_t row = 0; row < p_.group; ++row) {
       const ConstPointer mask = p_.mask.at(batch, head + row, 0);
-      routines_.softmax({scores + row * kBlockKeys, 1, 0, keys, keys, 0, p_.scale, mask ? mask + first : mask},
-                        nullptr, &logarithms_[(first_head + row) * blocks_ + block]);
+      routines_.softmax(
+          {scores + row * kBlockKeys, 1, 0, keys, keys, 0, p_.scale, mask ? mask + first : mask},
+          nullptr, &logarithms_[(first_head + row) * blocks_ + block]);
     }
     const WordRows values = as_floats(given_values, keys, spare);
-    const std::int64_t upcoming =
-        p_.key.data.is_float() && p_.key.row_stride == p_.width ? std::min(kBlockKeys, p_.keys - first - keys) : 0;
+    const std::int64_t upcoming = p_.key.data.is_float() && p_.key.row_stride == p_.width
+                                      ? std::min(kBlockKeys, p_.keys - first - keys)
+                                      : 0;
     for (std::int64_t column = 0; column < p_.width; column += routines_.panel_width) {
       const std::int64_t columns = std::min(routines_.panel_width, p_.width - column);
       machine_.products().multiply(
@@ -88,7 +111,7 @@ class DecodingAttention {
            .depth = keys,
            .a_stride = kBlockKeys,
            .b = values.words + column,
- .b_stride = values.stride,
+           .b_stride = values.stride,
            .c = &outputs_[(first_head * blocks_ + block) * p_.width + column],
            .c_stride = blocks_ * p_.width,
            .upcoming = p_.key.at(batch, head / p_.group, first + keys).as() + column * upcoming,

@@ -20,6 +20,7 @@ constexpr std::int64_t kBlockFloats = 128 * 1024;
 constexpr std::int64_t kMostRows = 516;
 /// From this many rows, one copy of all of b costs little.
 constexpr std::int64_t kManyRows = 256;
+constexpr std::int64_t kStreamAhead = 2048;
 
 /// One block of the result, which one thread computes.
 struct Block {
@@ -104,10 +105,9 @@ class BlockedProduct {
         blocking_(choose_blocking()) {}
 
   void run() const {
-    machine_.run(blocking_.count(p_), workers_, b_floats() + sum_floats() + a_floats(),
-                 [this](std::int64_t task, Worker& worker) {
-                   compute(blocking_.block(p_, task), worker);
-                 });
+    machine_.run(
+        blocking_.count(p_), workers_, b_floats() + sum_floats() + a_floats(),
+        [this](std::int64_t task, Worker& worker) { compute(blocking_.block(p_, task), worker); });
   }
 
  private:
@@ -198,7 +198,8 @@ class BlockedProduct {
         product.row_offsets = reading == Reading::kTiles ? row_offsets : nullptr;
         product.quantizations = a.quantizations;
         if (a.quantizations != nullptr) product.column_sums = packed_->column_sums() + column;
-        float* const sums = sum_floats() == 0 ? nullptr : scratch + b_floats() + column - block.column;
+        float* const sums =
+            sum_floats() == 0 ? nullptr : scratch + b_floats() + column - block.column;
         continue_sum(product, k == 0, k + depth == words_, sums, blocking_.columns);
         if (packed_ != nullptr) {
           read_packed(product, block, k, column);
@@ -239,6 +240,12 @@ class BlockedProduct {
                    std::int64_t column) const {
     product.b = packed_->at(k, column);
     product.b_stride = packed_->stride(column);
+    if (block.rows <= kMostFloatRows) {
+      // The weights stream past once, and a whole panel ahead may be another thread's.
+      product.upcoming = product.b + std::min(kStreamAhead, packed_->end() - product.b);
+      product.upcoming_count = product.depth * product.b_stride;
+      return;
+    }
     const auto [next_k, next_column] = next_panel(block, k, column);
     if (next_column >= p_.n) return;
     product.upcoming = packed_->at(next_k, next_column);
@@ -271,8 +278,10 @@ class BlockedProduct {
   static Runs runs_of(const Slab& slab) {
     const std::int64_t size = bytes_each(slab.data.type);
     const char* const data = slab.data.as<char>();
-    if (slab.width_stride == 1) return {data, slab.depth, slab.width * size, slab.depth_stride * size};
-    if (slab.depth_stride == 1) return {data, slab.width, slab.depth * size, slab.width_stride * size};
+    if (slab.width_stride == 1)
+      return {data, slab.depth, slab.width * size, slab.depth_stride * size};
+    if (slab.depth_stride == 1)
+      return {data, slab.width, slab.depth * size, slab.width_stride * size};
     return {};
   }
 
@@ -309,8 +318,8 @@ bool is_empty(const Matmul& p) { return p.batch == 0 || p.m == 0 || p.n == 0; }
 
 void matmul(const Machine& machine, const Matmul& problem, const Matrix& b) {
   if (is_empty(problem)) return;
-  const bool has_plain_sums = problem.precision == Precision::kFloat32 &&
-                              problem.a.column_stride == 1 && b.row_stride == 1;
+  const bool has_plain_sums =
+      problem.precision == Precision::kFloat32 && problem.a.column_stride == 1 && b.row_stride == 1;
   const bool is_thin = problem.m <= kFewRows || problem.n <= 4;
   if (has_plain_sums && is_thin && problem.k >= 2 * machine.routines().lanes) {
     multiply_by_dots(machine, problem, b);

@@ -50,6 +50,8 @@ struct PanelProduct {
   std::int64_t c_stride = 0;
   /// Its residual may be `c` itself.
   Epilogue epilogue;
+  /// Saves fetching it.
+  bool c_is_cached = false;
 
   /// One for each row, if `a` is narrow and stands for other values.
   const Quantization* quantizations = nullptr;
@@ -111,7 +113,8 @@ struct Windows {
   Pointer output;
   /// Each pixel is a row.
   Epilogue epilogue;
-  /// For bfloat16 weights and 3 or 4 channels: the input may instead be compact with channels first.
+  /// For bfloat16 weights and 3 or 4 channels: the input may instead be compact with channels
+  /// first.
   bool has_planes = false;
 };
 
@@ -200,7 +203,7 @@ struct Routines {
   void (*copy_rows)(const RowCopy& copy);
   /// Writes two words of bfloat16 for each pixel, from 3 or 4 rows that are `stride` apart.
   void (*interleave)(ConstPointer planes, std::int64_t stride, std::int64_t channels,
- std::int64_t pixels, float* to);
+                     std::int64_t pixels, float* to);
   /// Writes whole words. The step is NaN, and the bytes are undefined, if they cannot stand for the
   /// row: it is not finite, or its range is too large or too small for a float to divide.
   Quantization (*quantize)(const float* row, std::int64_t count, float* to);
@@ -217,9 +220,9 @@ struct Routines {
   /// Applies the epilogue too. False if some sum is not finite.
   bool (*winograd_output)(const Windows& windows, const WinogradTiles& tiles);
 
-  /// Turns scores into weights, or zeros if all in a row are masked, whose log-sum-exp is then minus
-  /// infinity. With `shares`, each row starts with bfloat16 weights that are still to be multiplied
-  /// by its step. Either may be null.
+  /// Turns scores into weights, or zeros if all in a row are masked, whose log-sum-exp is then
+  /// minus infinity. With `shares`, each row starts with bfloat16 weights that are still to be
+  /// multiplied by its step. Either may be null.
   void (*softmax)(const Scores& scores, Quantization* shares, float* log_sum_exp);
   void (*softmax_backward)(const ScoreGradients& rows);
 };

@@ -1,5 +1,6 @@
 """Chooses each product's precision by its error on the example, and reports those errors."""
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from opbridge._compiler.products import Identities, NarrowWeight, Product
 
 #: The most that one product may lose, given exact operands, and the most that a result may.
 _PRODUCT_LIMITS = {torch.int8: 0.04, torch.bfloat16: 0.01}
-_RESULT_LIMITS = {torch.int8: 0.15, torch.bfloat16: 0.05}
+_RESULT_LIMITS = {torch.int8: 0.25, torch.bfloat16: 0.05}
 #: The products' limits are lowered to each of these shares in turn, until the results pass.
 _SHARES = (1, 1 / 2, 1 / 4, 1 / 8, 0)
 
@@ -52,9 +53,13 @@ class Accuracy:
         module: fx.GraphModule,
         arguments: Mapping[fx.Node, Any],
         constants: Mapping[fx.Node, Any],
+        result_count: int,
     ) -> None:
-        """``arguments`` has the example, in the order of the compiled graph's arguments."""
-        self._module, self._constants = module, constants
+        """``arguments`` has the example, in the order of the compiled graph's arguments.
+
+        The outputs after the first ``result_count`` are what the graph writes.
+        """
+        self._module, self._constants, self._result_count = module, constants, result_count
         self._arguments = {node: _as_traced(x, node) for node, x in arguments.items()}
         identities = Identities(module.graph, constants)
         found = (Product.of(node, identities) for node in module.graph.nodes)
@@ -77,9 +82,11 @@ class Accuracy:
             }
             weights: dict[Hashable, NarrowWeight] = {}
             results = self._run(lambda *call: self._emulate(weights, *call))  # noqa: B023
-            if self._worst_error(results) <= _RESULT_LIMITS[narrowest]:
+            if self._worst_error(results, slice(self._result_count)) <= _RESULT_LIMITS[narrowest]:
                 break
-        narrowing.update({key: Choice(dtype, weights.get(key)) for key, dtype in self._chosen.items()})
+        narrowing.update(
+            {key: Choice(dtype, weights.get(key)) for key, dtype in self._chosen.items()}
+        )
         self._title = f"precision {torch_name(narrowest)}"
         if share < 1:
             self._title += f", with the products' limits times {share} for the results' sake"
@@ -87,8 +94,14 @@ class Accuracy:
     def report(self, graph: _native.Graph) -> str:
         """Runs the compiled graph."""
         with _same_draws():
-            results = torch.ops.opbridge.run_graph.default(graph.digest, [*self._arguments.values()])
-        lines = [f"{self._title}: an error of {self._worst_error(results):.1e} on the example"]
+            results = torch.ops.opbridge.run_graph.default(
+                graph.digest, [*self._arguments.values()]
+            )
+        error = self._worst_error(results, slice(self._result_count))
+        lines = [f"{self._title}: an error of {error:.1e} on the example"]
+        if len(results) > self._result_count:
+            error = self._worst_error(results, slice(self._result_count, None))
+            lines[0] += f", and at most {error:.1e} in a tensor that it writes"
         for at, (actual, expected) in enumerate(zip(results, self._expected, strict=True)):
             if not _is_float(actual) and (count := int((actual != expected).sum())):
                 lines[0] += f"; {count} of the {actual.numel()} values of output {at} differ"
@@ -123,8 +136,8 @@ class Accuracy:
     def _dtype_of(self, product: Product) -> torch.dtype | None:
         return None if product.obstacle() else self._chosen.get(product.key)
 
-    def _worst_error(self, results: Sequence[Any]) -> float:
-        pairs = zip(results, self._expected, strict=True)
+    def _worst_error(self, results: Sequence[Any], which: slice) -> float:
+        pairs = zip(results[which], self._expected[which], strict=True)
         return max((error_of(*pair) for pair in pairs if _is_float(pair[0])), default=0)
 
     def _describe(self, product: Product) -> str:
@@ -133,11 +146,11 @@ class Accuracy:
         text = f"{name} ({product.kind}): {torch_name(chosen or product.dtype)}"
         if obstacle := product.obstacle():
             return f"{text}, since {obstacle}"
-        for dtype, error in self._errors.get(product.key, {}).items():
-            if dtype is chosen:
-                return f"{text}, error {error:.1e}"
-            text += f", since {torch_name(dtype)} would lose {error:.1e}"
-        return text
+        errors = self._errors.get(product.key, {})
+        if chosen is not None:
+            text += f", error {errors[chosen]:.1e}"
+        refused = itertools.takewhile(lambda dtype: dtype is not chosen, errors)
+        return text + "".join(f"; {torch_name(x)} would lose {errors[x]:.1e}" for x in refused)
 
 
 def _same_draws() -> Any:
@@ -148,7 +161,10 @@ def _as_traced(x: Any, node: fx.Node) -> Any:
     """The graph's views rely on the strides that it was traced with."""
     if not isinstance(x, Tensor):
         return x
-    strides = [int(step.node.hint) if isinstance(step, torch.SymInt) else step for step in node.meta["val"].stride()]
+    strides = [
+        int(step.node.hint) if isinstance(step, torch.SymInt) else step
+        for step in node.meta["val"].stride()
+    ]
     x = x.detach()
     return x if list(x.stride()) == strides else x.new_empty_strided(x.shape, strides).copy_(x)
 

@@ -172,7 +172,9 @@ def _compile(
     # At length 1, a call that copied may give a view.
     main.small_sizes.explore(recorder, not layouts, add_alternative)
     net = main.build(convention, alternatives)
-    captured = None if request.options.freeze else [main.weights[name] for name in convention.transient]
+    captured = (
+        None if request.options.freeze else [main.weights[name] for name in convention.transient]
+    )
     net._watch(watch_model(recorder, recording, captured, convention.trains))
     if request.options.freeze:
         return net, ModelState(recorder) if all(map(is_literal, recording.state)) else None

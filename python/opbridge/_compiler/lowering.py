@@ -168,7 +168,8 @@ class Lowering:
         arguments = dict(zip(self._user_inputs, example, strict=True))
         arguments = {node: arguments[node] for node in self._inputs}
         arguments |= {node: self.weights[path] for path, node in self._weights.items()}
-        self._accuracy = Accuracy(self._program.graph_module, arguments, self._constants)
+        count = len(self._outputs) - len(self.convention.writes)
+        self._accuracy = Accuracy(self._program.graph_module, arguments, self._constants, count)
         self._accuracy.choose(options.narrow_dtype, self._request.narrowing)
 
     def draws_at_random(self) -> bool:
@@ -184,7 +185,9 @@ class Lowering:
 
     def _gate(self, constants: Constants) -> Importer:
         """A graph with the inputs, and the checks of their sizes."""
-        importer = Importer(self._roles, self._request.name, self._request.options.cuda_graph, constants)
+        importer = Importer(
+            self._roles, self._request.name, self._request.options.cuda_graph, constants
+        )
         names = dict(zip(self._inputs, self.convention.input_names(), strict=True))
         importer.add_inputs({x: name for x, name in names.items() if self._roles.is_expressible(x)})
 

@@ -12,7 +12,12 @@ from opbridge._compiler.effects import has_effect
 from opbridge._compiler.products import Identities, NarrowWeight, Product, transposed
 
 aten = torch.ops.aten
-_SAME_START = (aten.expand.default, aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default)
+_SAME_START = (
+    aten.expand.default,
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.unsqueeze.default,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,8 +71,12 @@ def _repeated_matrix(batch: Any, identities: Identities) -> Any:
     matrix = source.meta["val"]
     if source not in identities or matrix.dim() != 2 or matrix.numel() == 0:
         return None
-    sizes = zip((*traced.shape[1:], *traced.stride()[1:]), (*matrix.shape, *matrix.stride()), strict=True)
-    repeats = statically_known_true(traced.stride(0) == 0) or statically_known_true(traced.shape[0] == 1)
+    sizes = zip(
+        (*traced.shape[1:], *traced.stride()[1:]), (*matrix.shape, *matrix.stride()), strict=True
+    )
+    repeats = statically_known_true(traced.stride(0) == 0) or statically_known_true(
+        traced.shape[0] == 1
+    )
     return source if repeats and all(statically_known_true(a == b) for a, b in sizes) else None
 
 

@@ -56,7 +56,7 @@ class ConvolutionTest : public CpuTest {
                              tap % w.across.kernel * w.across.dilation;
       if (y < 0 || y >= w.down.input || x < 0 || x >= w.across.input) continue;
       const float* from =
-          w.input +
+          w.input.as() +
           ((row / w.down.output * w.down.input + y) * w.across.input + x) * w.input_channels;
       if (kind == Kind::kMaximum) {
         if (std::isnan(from[channel]) || from[channel] > result) result = from[channel];
@@ -77,7 +77,7 @@ class ConvolutionTest : public CpuTest {
     for (std::int64_t i = 0; i < std::ssize(output); ++i) {
       double sum = window(i / w.output_channels, i % w.output_channels);
       if (w.epilogue.bias != nullptr) sum += bias[i % w.output_channels];
-      if (w.epilogue.residual != nullptr) sum += residual[i];
+      if (w.epilogue.residual) sum += residual[i];
       expected.push_back(activated(sum, w.epilogue.activation));
     }
     return are_close(output, expected, tolerance);

@@ -33,12 +33,12 @@ class MatmulTest : public CpuTest {
                                        const std::vector<float>& before) {
     std::vector<double> c(before.begin(), before.end());
     for (std::int64_t row = 0; row < p.batch * p.m; ++row) {
-      const float* left = p.a.data + row / p.m * p.a.batch_stride + row % p.m * p.a.row_stride;
+      const float* left = p.a.data.as() + row / p.m * p.a.batch_stride + row % p.m * p.a.row_stride;
       for (std::int64_t j = 0; j < p.n; ++j) {
-        const float* right = b.data + row / p.m * b.batch_stride + j * b.column_stride;
+        const float* right = b.data.as() + row / p.m * b.batch_stride + j * b.column_stride;
         const Epilogue& e = p.epilogue;
         double sum = e.bias != nullptr ? e.bias[j] : 0;
-        if (e.residual != nullptr) sum += e.residual[row * e.residual_stride + j];
+        if (e.residual) sum += e.residual.as()[row * e.residual_stride + j];
         for (std::int64_t k = 0; k < p.k; ++k) {
           sum += double{left[k * p.a.column_stride]} * right[k * b.row_stride];
         }

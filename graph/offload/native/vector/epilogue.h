@@ -39,24 +39,48 @@ OPBRIDGE_SIMD_INLINE Floats clamp(Floats x, float low, float high) {
                                          simd::detail::larger_or_second(simd::splat(low), x));
 }
 
-/// 2^x for x from -126 to 0, within 2e-7 of itself. It takes half the time of simd::exp.
-OPBRIDGE_SIMD_INLINE Floats modest_exp2(Floats x) {
-  using namespace simd::detail;
-  const Floats shifted = x + kRounder<Floats>;
-  const Floats fraction = polynomial(x - (shifted - kRounder<Floats>), 1.0F, 6.9314698e-1F,
-                                     2.4022242e-1F, 5.5507338e-2F, 9.6715204e-3F, 1.3264746e-3F);
-  return fraction * as<Floats>((as<Bits<Floats>>(shifted) + 127) << 23);
+/// Horner's rule, from the constant term up, on vectors whose steps take turns. One vector's steps
+/// wait for each other, and a processor looks too few instructions ahead to find the next one's.
+template <int N, int Terms>
+OPBRIDGE_SIMD_INLINE void polynomials(const Floats (&x)[N], Floats (&y)[N],
+                                      const float (&terms)[Terms]) {
+  OPBRIDGE_UNROLL for (int i = 0; i < N; ++i) y[i] = simd::splat(terms[Terms - 1]);
+  OPBRIDGE_UNROLL for (int at = Terms - 2; at >= 0; --at) {
+    OPBRIDGE_UNROLL for (int i = 0; i < N; ++i) y[i] =
+        simd::fma(y[i], x[i], simd::splat(terms[at]));
+  }
 }
 
-/// (1 + erf(x / sqrt(2))) / 2, within 2e-7. Like that formula in float32, it is 0 below about -6.
-OPBRIDGE_SIMD_INLINE Floats normal_cdf(Floats x) {
-  const Floats a = simd::abs(x);
+/// 2^x for x from -126 to 0, within 2e-7 of itself. It takes half the time of simd::exp.
+template <int N>
+OPBRIDGE_SIMD_INLINE void modest_exp2(Floats (&x)[N]) {
+  using simd::detail::as, simd::detail::kRounder;
+  Floats shifted[N];
+  Floats fractions[N];
+  OPBRIDGE_UNROLL for (int i = 0; i < N; ++i) shifted[i] = x[i] + kRounder<Floats>;
+  OPBRIDGE_UNROLL for (int i = 0; i < N; ++i) fractions[i] = x[i] - (shifted[i] - kRounder<Floats>);
+  polynomials(fractions, x,
+              {1.0F, 6.9314698e-1F, 2.4022242e-1F, 5.5507338e-2F, 9.6715204e-3F, 1.3264746e-3F});
+  OPBRIDGE_UNROLL for (int i = 0; i < N; ++i) x[i] *=
+      as<Floats>((as<Words>(shifted[i]) + 127) << 23);
+}
+
+/// x * (1 + erf(x / sqrt(2))) / 2, whose second factor is within 2e-7. Like that formula in
+/// float32, that is 0 below about -6.
+template <int N>
+OPBRIDGE_SIMD_INLINE void gelu(Floats (&x)[N]) {
+  Floats sizes[N];
+  Floats tails[N];
+  OPBRIDGE_UNROLL for (int i = 0; i < N; ++i) sizes[i] = simd::abs(x[i]);
   // A minimax fit of the tail's logarithm up to 6, weighted by the error that it causes in GELU.
-  const Floats tail =
-      modest_exp2(simd::detail::polynomial(a, -1.0F, -1.1511218F, -4.5904152e-1F, -5.3027662e-2F,
-                                           7.8235025e-3F, -6.8934114e-4F, 2.3861618e-5F));
-  const Floats kept = a < 6 ? tail : Floats{};
-  return x < 0 ? kept : 1 - kept;
+  polynomials(sizes, tails,
+              {-1.0F, -1.1511218F, -4.5904152e-1F, -5.3027662e-2F, 7.8235025e-3F, -6.8934114e-4F,
+               2.3861618e-5F});
+  modest_exp2(tails);
+  OPBRIDGE_UNROLL for (int i = 0; i < N; ++i) {
+    const Floats kept = sizes[i] < 6 ? tails[i] : Floats{};
+    x[i] *= x[i] < 0 ? kept : 1 - kept;
+  }
 }
 
 /// Whether a kernel that has applied `clamp` in its registers still has to call `apply_curve`.
@@ -95,6 +119,29 @@ OPBRIDGE_SIMD_INLINE void transform(Patch patch, Function function) {
   }
 }
 
+/// How many vectors go through a long formula together.
+inline constexpr int kTogether = kLanes == 16 ? 4 : 2;
+
+inline void apply_gelu(const Patch& patch) {
+  const std::int64_t whole = patch.columns / (kTogether * kLanes) * (kTogether * kLanes);
+  for (std::int64_t row = 0; row < patch.rows; ++row) {
+    float* const values = patch.data + row * patch.stride;
+    for (std::int64_t i = 0; i < whole; i += kTogether * kLanes) {
+      Floats x[kTogether];
+      OPBRIDGE_UNROLL for (int j = 0; j < kTogether; ++j) x[j] =
+          simd::load(values + i + j * kLanes);
+      gelu(x);
+      OPBRIDGE_UNROLL for (int j = 0; j < kTogether; ++j)
+          simd::store(values + i + j * kLanes, x[j]);
+    }
+  }
+  transform({patch.data + whole, patch.rows, patch.columns - whole, patch.stride}, [](Floats x) {
+    Floats one[] = {x};
+    gelu(one);
+    return one[0];
+  });
+}
+
 /// Does nothing unless the activation is curved.
 inline void apply_curve(const Patch& patch, Activation activation) {
   using Kind = Activation::Kind;
@@ -114,7 +161,7 @@ inline void apply_curve(const Patch& patch, Activation activation) {
     case Kind::kHardsigmoid:
       return transform(patch, [](Floats x) { return clamp(x + 3, 0, 6) * (1.0F / 6); });
     case Kind::kGelu:
-      return transform(patch, [](Floats x) { return x * normal_cdf(x); });
+      return apply_gelu(patch);
     case Kind::kGeluTanh:
       // (1 + tanh(u)) / 2 is the sigmoid of 2u.
       return transform(patch, [](Floats x) {

@@ -8,9 +8,18 @@ inline namespace OPBRIDGE_TARGET {
 
 /// exp(x) for x up to 0. One below 2^-100 is dropped, which also keeps subnormal numbers out of the
 /// next product.
+template <int N>
+OPBRIDGE_SIMD_INLINE void make_weights(Floats (&x)[N]) {
+  Floats exponents[N];
+  OPBRIDGE_UNROLL for (int i = 0; i < N; ++i) x[i] = exponents[i] = x[i] * 1.44269504F;
+  modest_exp2(x);
+  OPBRIDGE_UNROLL for (int i = 0; i < N; ++i) x[i] = exponents[i] < -100 ? Floats{} : x[i];
+}
+
 OPBRIDGE_SIMD_INLINE Floats weight_of(Floats x) {
-  const Floats exponent = x * 1.44269504F;
-  return exponent < -100 ? Floats{} : modest_exp2(exponent);
+  Floats one[] = {x};
+  make_weights(one);
+  return one[0];
 }
 
 OPBRIDGE_SIMD_INLINE std::int64_t visible_in(const Scores& s, std::int64_t row) {
@@ -24,6 +33,17 @@ OPBRIDGE_SIMD_INLINE Floats score_at(const float* row, const Mask* mask, float s
   Floats x = simd::load(row + i) * scale;
   if (mask != nullptr) x += load_up_to(mask + i, visible - i);
   return i + kLanes <= visible ? x : simd::keep_first(x, visible - i, -__builtin_inff());
+}
+
+/// Of lanes that hold no NaN.
+template <class V>
+OPBRIDGE_SIMD_INLINE float largest_lane(V v) {
+  if constexpr (simd::kLanesOf<V> == 1) {
+    return v[0];
+  } else {
+    const auto halves = simd::detail::split(v);
+    return largest_lane(simd::detail::larger_or_second(halves.low, halves.high));
+  }
 }
 
 /// Scales and masks each row, and gives its largest score, or 0 if all are masked.
@@ -40,7 +60,7 @@ void find_peaks(const Scores& s, const Mask* masks, float* peaks) {
       // This passes over NaN, which reaches the sum of the weights.
       largest = simd::detail::larger_or_second(x, largest);
     }
-    const float peak = simd::reduce_max(largest);
+    const float peak = largest_lane(largest);
     peaks[row] = peak == -__builtin_inff() ? 0 : peak;
   }
 }
@@ -54,18 +74,26 @@ void exponentiate(const Scores& s, const float* peaks, float* totals) {
     const Floats peak = simd::splat(peaks[row]);
     const std::int64_t visible = visible_in(s, row);
     Floats sums{};
-    std::int64_t i = 0;
-    for (; i < visible; i += kLanes) {
-      const Floats weights = weight_of(simd::load(data + i) - peak);
+    const auto keep = [&](std::int64_t i, Floats weights) __attribute__((always_inline)) {
       sums += weights;
       if constexpr (sizeof(To) == 2) {
         // Halves round up, and NaN is left to the sum.
-        const auto rounded = simd::convert<unsigned short>((simd::detail::as<Words>(weights) + 0x8000U) >> 16);
+        const auto rounded =
+            simd::convert<unsigned short>((simd::detail::as<Words>(weights) + 0x8000U) >> 16);
         __builtin_memcpy(static_cast<void*>(to + i), &rounded, sizeof(rounded));
       } else {
         simd::store(to + i, weights);
       }
+    };
+    std::int64_t i = 0;
+    for (; i + (kTogether - 1) * kLanes < visible; i += kTogether * kLanes) {
+      Floats x[kTogether];
+      OPBRIDGE_UNROLL for (int j = 0; j < kTogether; ++j) x[j] =
+          simd::load(data + i + j * kLanes) - peak;
+      make_weights(x);
+      OPBRIDGE_UNROLL for (int j = 0; j < kTogether; ++j) keep(i + j * kLanes, x[j]);
     }
+    for (; i < visible; i += kLanes) keep(i, weight_of(simd::load(data + i) - peak));
     for (; i < s.count; i += kLanes) simd::store(to + i, Floats{});
     totals[row] = simd::reduce_sum(sums);
   }
@@ -133,8 +161,9 @@ inline void softmax_backward(const ScoreGradients& given) {
   float mean_gradients[kMostScoreRows];
   with_type(g.output, [&]<class Value>(const Value* output) {
     for (std::int64_t row = 0; row < g.scores.rows; ++row) {
-      mean_gradients[row] = dot(output + row * g.output_stride,
-                                g.output_gradient.as<Value>() + row * g.output_gradient_stride, g.width);
+      mean_gradients[row] =
+          dot(output + row * g.output_stride,
+              g.output_gradient.as<Value>() + row * g.output_gradient_stride, g.width);
     }
   });
   with_type(g.scores.mask, [&](const auto* mask) { differentiate(g, mask, mean_gradients); });

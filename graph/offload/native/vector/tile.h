@@ -72,7 +72,8 @@ void multiply_tile(const PanelProduct& p, Tile& tile) {
       // A row or two take so little time that the next panel would not have arrived.
       constexpr int kLines = Rows <= 2 ? (Vectors * kLanes + 15) / 16 : 1;
       OPBRIDGE_UNROLL for (int line = 0; line < kLines; ++line) {
-        __builtin_prefetch(reinterpret_cast<const char*>(prefetch) + 64 * line, 0, 2);
+        __builtin_prefetch(reinterpret_cast<const char*>(prefetch) + 64 * line, 0,
+                           Rows <= 2 ? 3 : 2);
       }
       OPBRIDGE_UNROLL for (int part = 0; part < Terms::kParts; ++part) {
         // Words that were kept for their next part would crowd the sums out of the registers.
@@ -165,7 +166,7 @@ OPBRIDGE_SIMD_INLINE void for_each_tile(const PanelProduct& p, const Compute& co
       tile.a[r] =
           p.a + (p.row_offsets != nullptr ? p.row_offsets[row + r] : (row + r) * p.a_stride);
     }
-    prefetch_patch(p.c + row * p.c_stride, rows, p.columns, p.c_stride);
+    if (!p.c_is_cached) prefetch_patch(p.c + row * p.c_stride, rows, p.columns, p.c_stride);
     if (residual && residual.address != p.c.address) {
       const std::int64_t stride = p.epilogue.residual_stride;
       prefetch_patch(residual + row * stride, rows, p.columns, stride);
