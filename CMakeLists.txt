@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.26)  # Debian 12's cannot build CUDA as C++20, so pip fetches one.
-project(opbridge VERSION 0.1.0 LANGUAGES C CXX)
+project(opbridge VERSION 0.2.0 LANGUAGES C CXX)
 
 option(OPBRIDGE_BUILD_BRIDGE "Build the PyTorch plugin and its Python binding" ON)
 option(OPBRIDGE_BUILD_LIBRARY "Build the bundled kernels" ON)

@@ -4,8 +4,9 @@
 # opbridge. For CUDA sources, enable that language first, with CMake 3.25.2 or newer.
 #
 # CPU_LEVELS, such as 3 4, compiles the C++ sources again for each x86-64 level. The loader then
-# picks the best build that the processor runs. Those sources must keep their functions in an
-# unnamed namespace, and have no global variable with a constructor. Other processors ignore it.
+# picks the best build that the processor runs. Those sources must have no global variable with a
+# constructor, and keep each function that takes no view in an unnamed namespace. Other processors
+# ignore it.
 function(opbridge_add_module name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;CPU_LEVELS")
   set(sources ${arg_UNPARSED_ARGUMENTS} ${arg_SOURCES})

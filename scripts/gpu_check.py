@@ -82,17 +82,16 @@ def workers_for(gpu: Gpu, gigabytes_each: float) -> int:
 def suite_steps(gpu: Gpu) -> Iterator[Step]:
     taken: list[str] = []
     for suite in SUITES:
-        paths = [path for path in suite.paths if (ROOT / path).exists()]
         command = pytest_command(workers_for(gpu, suite.gigabytes_per_worker))
-        command += [*(f"--ignore={path}" for path in taken), *paths]
+        command += [*(f"--ignore={path}" for path in taken), *suite.paths]
         yield Step(
             suite.name,
-            command if paths else [],
+            command,
             suite.limit,
             {"OMP_NUM_THREADS": "1"},
             empty_status=NO_TESTS_COLLECTED,
         )
-        taken += paths
+        taken += suite.paths
 
 
 def benchmark_step(name: str, limit: float, script: str, *options: str) -> Step:

@@ -35,7 +35,6 @@ class Outcome(enum.Enum):
 @dataclass(frozen=True)
 class Step:
     name: str
-    #: Empty if there is nothing to run.
     command: Sequence[str]
     #: In seconds.
     limit: float
@@ -83,8 +82,6 @@ def _obstacle_after(step: Step, outcome: Outcome) -> str:
 
 
 def _run(step: Step, limit: float, log_path: Path) -> Result:
-    if not step.command:
-        return Result(Outcome.EMPTY)
     start = time.monotonic()
     with log_path.open("a+b", buffering=0) as log:
         log.write(f"\n>>> {step.name}\n".encode())

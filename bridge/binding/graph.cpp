@@ -11,6 +11,7 @@
 #include "bridge/graphs/handle.h"
 #include "bridge/graphs/probes.h"
 #include "bridge/graphs/run.h"
+#include "bridge/graphs/watch.h"
 #include "bridge/graphs/writes.h"
 #include "bridge/host/torch_host.h"
 

@@ -1,8 +1,6 @@
 // Calls a formula so that autograd, forward mode and torch.func all see one op.
 #pragma once
 
-#include <span>
-
 #include "bridge/formulas/formula.h"
 
 namespace opbridge {

@@ -4,10 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/SmallVector.h>
 
-#include <functional>
 #include <span>
-#include <tuple>
-#include <vector>
 
 #include "bridge/visibility.h"
 #include "graph/runtime/cuda_graphs.h"
@@ -33,13 +30,8 @@ using GraphOutputs = c10::SmallVector<at::Tensor, 4>;
                                                          GraphArguments arguments,
                                                          CudaGraphs* cuda_graphs = nullptr);
 
-/// The debug run. `watch` gets each step's name, op and modules, its time in seconds, and copies of
-/// its results if `copy_results` is set. On a GPU the time is between two events, and each step is
-/// waited for. It writes only to copies.
-using StepLabel = std::tuple<std::string, std::string, std::vector<std::string>>;
-using StepWatcher = std::function<void(const StepLabel&, double, std::vector<at::Tensor>)>;
-OPBRIDGE_CORE_API void watch_program(const Program& program, at::TensorList arguments,
-                                     bool copy_results, const StepWatcher& watch);
+/// The same, with `observer` told of each step.
+GraphOutputs run_observed(const Program& program, GraphArguments arguments, StepObserver& observer);
 
 /// Each throws Error, naming the argument. The last serves symbolic sizes, and ignores the device.
 void check_argument_count(const Program::Interface& interface, std::size_t count);

@@ -11,7 +11,7 @@ namespace opbridge {
 [[nodiscard]] nlohmann::json describe_for_hooks(const Definition& definition,
                                                 const Declaration& declaration);
 
-/// The devices and dtypes that the op has kernels for.
+/// For the caches' digest: which kernels stand behind the op.
 [[nodiscard]] nlohmann::json describe_kernels(const Definition& definition);
 
 }  // namespace opbridge

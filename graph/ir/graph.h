@@ -1,5 +1,5 @@
 // A traced graph: typed values, and the nodes that compute them. A value never changes. A write
-// makes a new value, which the last pass puts into the old one's memory if nothing needs that.
+// makes a new value, which place_writes puts into the old one's memory if nothing needs that.
 #pragma once
 
 #include <cstdint>

@@ -1,7 +1,5 @@
 #include "graph/ir/lookups.h"
 
-#include <algorithm>
-
 #include "graph/ir/match.h"
 
 namespace opbridge::lookups {

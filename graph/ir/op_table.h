@@ -1,5 +1,5 @@
 // The ops that opbridge generates code for. Import, type inference, the passes and both targets
-// read this table and no other list, and the conformance test walks it.
+// read this table, and the conformance test walks it.
 #pragma once
 
 #include <cstdint>

@@ -9,8 +9,8 @@ namespace opbridge {
 ///     c = convolution(x, w);  y = (c - mean) * inverse_deviation * gamma + beta
 ///     becomes one convolution, with other weights and a bias. That is batch-norm folding.
 ///
-/// For float32 on the CPU, where the weights are constants that no other layer shares and every
-/// scale and shift is finite. Run it after constant folding.
+/// For float32 results on the CPU, where the weights are constants that no other layer shares and
+/// no scale or shift is extreme. Run it after constant folding.
 [[nodiscard]] Graph fold_scales(Graph graph, const Host& host);
 
 }  // namespace opbridge

@@ -12,10 +12,8 @@ struct FusionPolicy {
   std::size_t most_ops = 96;
   /// A kernel that reduces its whole domain, and then reads it again, has little parallelism.
   double most_serial_elements = 1 << 16;
-  /// How many rows share one partial sum of their columns. 0 if the target has no such kernel.
-  Size (*rows_per_block)(const Size& rows, const Size& row_length) = [](const Size&, const Size&) {
-    return Size();
-  };
+  /// How many rows share one partial sum of their columns.
+  Size (*rows_per_block)(const Size& rows, const Size& row_length) = nullptr;
 };
 
 }  // namespace opbridge

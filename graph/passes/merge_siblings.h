@@ -9,8 +9,8 @@ namespace opbridge {
 ///     q = addmm(bq, x, wq);  k = addmm(bk, x, wk);  v = addmm(bv, x, wv)
 ///     All three become views of one product's columns.
 ///
-/// A layer stays apart if merging would cost a copy of its result, or a stage that a backend could
-/// have fused with it. For float32 on the CPU.
+/// A layer stays apart if merging would cost a copy of its result, or, unless it has one row, a
+/// stage that a backend could have fused with it. For float32 results on the CPU.
 [[nodiscard]] Graph merge_siblings(Graph graph, const Host& host);
 
 }  // namespace opbridge

@@ -3,9 +3,7 @@
 
 #include <elf.h>
 
-#include <filesystem>
 #include <string>
-#include <vector>
 
 #include "kernels/loader/shared_library.h"
 

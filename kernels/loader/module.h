@@ -1,5 +1,4 @@
 // A shared library of kernels, opened once and searched by name.
-// Torch stays out of this header: kernels see DLTensor and nothing else.
 #pragma once
 
 #include <filesystem>

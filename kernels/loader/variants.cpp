@@ -1,6 +1,5 @@
 #include "kernels/loader/variants.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "kernels/base/error.h"

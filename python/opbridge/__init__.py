@@ -11,7 +11,7 @@ from opbridge._installation import cmake_dir, include_dir, plugin_path
 from opbridge._library import Library, load, load_source
 from opbridge._load_graph import load_graph
 from opbridge._losses import functions as _losses
-from opbridge._patching import PatchReport, patch, unpatch
+from opbridge._patching import patch, unpatch
 
 #: The bundled kernels. Loaded at once, so that exported programs and pickles can name them.
 ops = load(_installation.ROOT / "lib" / "opbridge_ops.so", namespace="opbridge_ops")
@@ -22,7 +22,6 @@ _losses.add_to(ops)
 __all__ = [
     "GraphModule",
     "Library",
-    "PatchReport",
     "cmake_dir",
     "compile",
     "formula",

@@ -27,9 +27,9 @@ class NodeProfile:
     #: Copies of what the node wrote, if they were asked for.
     values: tuple[Tensor, ...]
     #: What kind of work it is, such as ``aten::cumsum`` or ``fused: mul, add``.
-    op: str = ""
+    op: str
     #: For each of the model's calls that it stands for, the path of the module that made it.
-    modules: tuple[str, ...] = ()
+    modules: tuple[str, ...]
 
 
 def _table(heading: str, rows: Iterable[tuple[str, float]], total: float) -> str:

@@ -22,6 +22,7 @@ from patching.models import (
     ops_called,
     transformers,
 )
+from support import ROOT
 
 llama = transformers.models.llama.modeling_llama
 
@@ -47,6 +48,13 @@ def test_only_the_classes_of_this_instance_change():
     opbridge.unpatch(model)
     assert [type(layer) for layer in model.modules()] == classes
     assert ops_called(model) == set()
+
+
+def test_a_stored_pickle_of_a_patched_layer():
+    """It is never made again."""
+    norm = torch.load(ROOT / "tests/patching/data/norm_version_1.pt", weights_only=False)
+    assert type(norm) is not llama.LlamaRMSNorm
+    torch.testing.assert_close(norm(torch.full((1, 4), 3.0)), torch.arange(4.0)[None])
 
 
 def test_copies_pickles_and_saved_models(tmp_path):

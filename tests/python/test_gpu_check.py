@@ -106,7 +106,6 @@ def test_only_a_required_step_stops_the_later_ones(runner, run, tmp_path):
         runner.Step("a", python("raise SystemExit('first\\nx | y')"), LONG),
         runner.Step("b", ["echo", "$(exit) fine"], LONG, is_required=True),
         runner.Step("c", python("raise SystemExit(5)"), LONG, empty_status=5),
-        runner.Step("d", [], LONG),
         runner.Step("e", ["false"], LONG, is_required=True),
         runner.Step("f", ["echo", "too late"], LONG),
     ]
@@ -114,7 +113,6 @@ def test_only_a_required_step_stops_the_later_ones(runner, run, tmp_path):
         ("a", "FAILED", "x / y"),
         ("b", "passed", ""),
         ("c", "nothing to run", ""),
-        ("d", "nothing to run", ""),
         ("e", "FAILED", ""),
         ("f", "NOT RUN", "e did not pass"),
     ]

@@ -21,8 +21,8 @@ def tvm_python():
 
 @functools.cache
 def exported(name):
-    """The library's path. TVM_EXPORTS may name a folder that the script has already filled."""
-    folder = Path(os.environ.get("TVM_EXPORTS", _folder.name))
+    """The library's path."""
+    folder = Path(_folder.name)
     if not (folder / f"{name}.so").exists():
         subprocess.run(
             [tvm_python(), ROOT / "tests/tvm/export_models.py", folder, name], check=True

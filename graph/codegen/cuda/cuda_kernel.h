@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <string>
-#include <vector>
 
 #include "graph/codegen/cuda/cuda_tiling.h"
 #include "graph/ir/graph.h"

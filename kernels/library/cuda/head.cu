@@ -8,8 +8,12 @@
 namespace opbridge::library {
 namespace {
 
+/// Before Hopper, this kernel needs more registers than several resident blocks leave it.
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads, kResidentBlocks<T>)
+constexpr int kHeadBlocks = OPBRIDGE_GPU_ARCH >= 900 ? kResidentBlocks<T> : 1;
+
+template <class T>
+__global__ void __launch_bounds__(kMaxThreads, kHeadBlocks<T>)
     rows_kernel(Out<T, 2> products, int64_t classes, const int64_t* target, const double* upstream,
                 int64_t ignore_index, double smoothing, Logit<Wide<T>> logit, double* results) {
   using W = Wide<T>;

@@ -11,11 +11,11 @@ from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from opbridge._compiler.calls import views_as_copies, writes_a_list
 from opbridge._compiler.decompositions import decompositions
 from opbridge._compiler.effects import unwrap_effects
 from opbridge._compiler.roles import Roles
 from opbridge._compiler.split import split
+from opbridge._compiler.written_views import views_as_copies, writes_a_list
 
 
 def _compile(

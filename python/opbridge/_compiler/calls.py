@@ -1,9 +1,7 @@
 """An FX node's op and arguments, in the graph format."""
 
-import contextlib
-import importlib
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,32 +39,6 @@ class Call:
         if self.arguments.get("dropout_p") in (0, {"float": 0}):
             is_random = False
         return self.op.namespace == "aten" and not is_random and bool(self.op._schema.returns)
-
-
-@contextlib.contextmanager
-def views_as_copies(wanted: bool = True) -> Iterator[None]:
-    """Makes tracing give an op that writes a view a copy of it, which is then put back.
-
-    Otherwise it names the view by its place in the storage. That is wrong if the traced tensor did
-    not start at 0, or if PyTorch runs the call on a tensor that lies otherwise.
-    """
-    with contextlib.ExitStack() as stack:
-        for package, suffix in [("_inductor", ""), ("_export", "_for_export")] if wanted else []:
-            config = importlib.import_module(f"torch.{package}.config")
-            stack.enter_context(config.patch(f"enable_auto_functionalized_v2{suffix}", False))
-        yield
-
-
-def names_a_place(node: fx.Node) -> bool:
-    return "_all_bases" in node.kwargs and any(
-        key.endswith("_storage_offset") for key in node.kwargs
-    )
-
-
-def writes_a_list(node: fx.Node) -> bool:
-    schema = getattr(getattr(node.target, "default", node.target), "_schema", None)
-    arguments = schema.arguments if schema else ()
-    return any(each.is_write and each.type.kind() == "ListType" for each in arguments)
 
 
 def draws_at_random(node: fx.Node) -> bool:

@@ -14,7 +14,6 @@ from torch.utils import _pytree as pytree
 
 from opbridge._compiler import probes
 from opbridge._compiler.aliasing import refuse_shared_memory, refuse_writes_to_shared_state
-from opbridge._compiler.calls import names_a_place, views_as_copies
 from opbridge._compiler.faithful import OutsideWriteError
 from opbridge._compiler.gradients import Gradients
 from opbridge._compiler.inner_derivatives import paths_requiring_grad
@@ -27,6 +26,7 @@ from opbridge._compiler.recording import Arguments, Example, Recorder, Recording
 from opbridge._compiler.redefinition import Redefinitions
 from opbridge._compiler.tracing import Traced
 from opbridge._compiler.watching import share_state, watch_model
+from opbridge._compiler.written_views import names_a_place, views_as_copies
 from opbridge._convention import Convention
 from opbridge._formulas.dependencies import Dependencies
 from opbridge._layouts import describe_layout, empty_with_layout_of, has_layout

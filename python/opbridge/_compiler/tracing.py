@@ -11,11 +11,11 @@ from torch._C import DispatchKey
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from opbridge._compiler.calls import views_as_copies
 from opbridge._compiler.decompositions import decompositions
 from opbridge._compiler.effects import unwrap_effects
 from opbridge._compiler.recording import Recording, guards_of, is_literal, shape_env_of
 from opbridge._compiler.sizes import expression, find_sources
+from opbridge._compiler.written_views import views_as_copies
 from opbridge._layouts import empty_with_layout_of
 
 aten = torch.ops.aten

@@ -19,10 +19,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
-from opbridge._compiler.calls import draws_at_random, views_as_copies
+from opbridge._compiler.calls import draws_at_random
 from opbridge._compiler.decompositions import decompositions
 from opbridge._compiler.effects import unwrap_effects
 from opbridge._compiler.recording import quietly
+from opbridge._compiler.written_views import views_as_copies
 from opbridge._formulas.dependencies import Dependencies, hook
 from opbridge._formulas.derivatives import Function, Mask, Tensors, with_gradients
 from opbridge._formulas.floats import with_float_formulas

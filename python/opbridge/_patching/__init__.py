@@ -1,4 +1,4 @@
-"""``opbridge.patch``. Only this file and the report can be imported without transformers."""
+"""``opbridge.patch``, which imports transformers only when it is called."""
 
 from torch import nn
 

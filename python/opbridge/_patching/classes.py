@@ -12,15 +12,9 @@ from typing import Any
 from torch import nn
 
 from opbridge._patching.head import Loss
+from opbridge._patching.probe import probing
 from opbridge._patching.report import PatchReport
-from opbridge._patching.swap import (
-    MARK,
-    Forward,
-    LeftAloneError,
-    Swap,
-    is_under_a_users_mode,
-    probing,
-)
+from opbridge._patching.swap import MARK, Forward, LeftAloneError, Swap, is_under_a_users_mode
 from opbridge._patching.table import FAMILIES, ROLES, swap_for
 
 _UNKNOWN = f"it is not from {', '.join(FAMILIES)}"

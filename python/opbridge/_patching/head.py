@@ -16,15 +16,14 @@ from transformers.loss import loss_utils
 
 from opbridge import ops
 from opbridge._patching.missing_logits import MissingLogits
+from opbridge._patching.probe import Probe, miniature
 from opbridge._patching.swap import (
     Forward,
     IsSwapped,
     LeftAloneError,
-    Probe,
     Swap,
     has_kernels,
     is_watched,
-    miniature,
 )
 
 

@@ -10,15 +10,14 @@ from torch import Tensor, nn
 from transformers import activations
 
 from opbridge import ops
+from opbridge._patching.probe import Probe, miniature
 from opbridge._patching.swap import (
     Forward,
     IsSwapped,
     LeftAloneError,
-    Probe,
     Swap,
     has_kernels,
     is_watched,
-    miniature,
 )
 
 

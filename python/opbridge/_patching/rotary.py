@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from opbridge import ops
-from opbridge._patching.swap import Forward, IsSwapped, LeftAloneError, Probe, Swap, has_kernels
+from opbridge._patching.probe import Probe
+from opbridge._patching.swap import Forward, IsSwapped, LeftAloneError, Swap, has_kernels
 
 _THEIRS, _OURS = "apply_rotary_pos_emb", "_opbridge_rotary_pos_emb"
 

@@ -101,7 +101,9 @@ def _way_out(op: Description, name: str, parameter: Parameter) -> str:
     if parameter.mut:
         return "It is written in place, so detach it in the sample."
     if name != parameter.name:
-        return f"Lists have no gradients, so mark '{parameter.name}' nograd."
+        return (
+            f"Only a formula gives a list gradients. Write one, or mark '{parameter.name}' nograd."
+        )
     backward = f"{op.name.split('::')[1]}_backward"
     if parameter.has_gradient:
         return f"Let {backward} take the gradient of an output."

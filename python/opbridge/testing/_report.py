@@ -21,8 +21,6 @@ class Report:
     cases: int
     #: For each order, the inputs and incoming gradients whose derivatives were compared.
     derivatives: Mapping[int, tuple[str, ...]]
-    #: What lay between guard bands, whenever a compiled kernel ran.
-    memory_guards: tuple[str, ...]
     #: Whether the promise of ``@rowwise`` was tested.
     rowwise: bool
     #: The devices on which ``torch.library.opcheck`` ran.
@@ -35,7 +33,7 @@ class Report:
             ("devices", ", ".join(self.devices)),
             ("dtypes", ", ".join(self.dtypes)),
             ("derivatives", "; ".join(orders)),
-            ("memory guards", f"{' and '.join(self.memory_guards)} of kernels"),
+            ("memory guards", "tensors and workspaces of kernels"),
             ("rowwise", "checked" if self.rowwise else ""),
             ("opcheck", ", ".join(self.opcheck)),
             *(("skipped", f"{what}: {why}") for what, why in self.skipped),
@@ -63,7 +61,6 @@ class Tally:
             dtypes=tuple(sorted(set(self.dtypes))),
             cases=self.cases,
             derivatives={n: tuple(dict.fromkeys(names)) for n, names in self.derivatives.items()},
-            memory_guards=("tensors", "workspaces"),
             rowwise=self.rowwise,
             opcheck=tuple(dict.fromkeys(self.opcheck)),
             skipped=tuple(dict.fromkeys(self.skipped)),
