@@ -89,8 +89,8 @@ def real_tokens(tokenizer: Any, count: int, topic: str = "specialnames") -> Tens
 
 def _real_images(batch: int) -> Tensor:
     """Crops of matplotlib's sample photograph, which are others for each batch size."""
-    with cbook.get_sample_data("grace_hopper.jpg") as file:
-        photo = torch.tensor(image.imread(file)).permute(2, 0, 1) / 255
+    path = str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
+    photo = torch.tensor(image.imread(path)).permute(2, 0, 1) / 255
     generator = torch.Generator().manual_seed(batch)
     corners = torch.randint(0, 128, (batch, 2), generator=generator).tolist()
     crops = torch.stack([photo[:, y : y + 384, x : x + 384] for y, x in corners])

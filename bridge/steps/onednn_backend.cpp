@@ -38,11 +38,8 @@ template <bool IsConvolution>
 class OnednnLayer final : public BackendStep {
  public:
   static bool accepts(const Composite& composite) {
-    // With no AVX-512, oneDNN has no bfloat16.
-    const bool is_bfloat16 = composite.precision == DType::kBFloat16 && is_cpu_narrow(composite) &&
-                             cpu_level() == 4;
-    if (!(composite.is_cpu_float32() || is_bfloat16) || !EpilogueSource::can_read(composite) ||
-        !find_onednn_op(kRun) || !find_onednn_op(kPack)) {
+    if (!(composite.is_cpu_float32() || suits_onednn_bfloat16(composite)) ||
+        !EpilogueSource::can_read(composite) || !find_onednn_op(kRun) || !find_onednn_op(kPack)) {
       return false;
     }
     const bool is_frozen = composite.find(Role::kWeight)->constant.has_value();
@@ -55,7 +52,11 @@ class OnednnLayer final : public BackendStep {
   }
 
   OnednnLayer(const Composite& composite, const Host& host)
-      : machine_(host), op_(*find_onednn_op(kRun)), name_(composite.name()), dtype_(composite.precision == DType::kFloat32 ? at::kFloat : at::kBFloat16), epilogue_(composite) {
+      : machine_(host),
+        op_(*find_onednn_op(kRun)),
+        name_(composite.name()),
+        dtype_(composite.precision == DType::kFloat32 ? at::kFloat : at::kBFloat16),
+        epilogue_(composite) {
     if (IsConvolution) {
       const auto& root = composite.as<Convolution>();
       settings_ = {root.padding, root.strides, root.dilation, root.groups};
@@ -64,7 +65,8 @@ class OnednnLayer final : public BackendStep {
     if (weight.constant) {
       const std::vector<float> floats = floats_of(weight);
       const std::vector<std::int64_t> shape = evaluate(weight.shape, {});
-      torch::jit::Stack stack{borrow_floats(floats.data(), shape, compact_strides(shape)).to(dtype_)};
+      torch::jit::Stack stack{
+          borrow_floats(floats.data(), shape, compact_strides(shape)).to(dtype_)};
       stack.insert(stack.end(), settings_.begin(), settings_.end());
       stack.emplace_back();
       if (IsConvolution) stack.back() = typical_shape(*composite.find(Role::kData));
@@ -89,13 +91,16 @@ class OnednnLayer final : public BackendStep {
     const std::int64_t rows = result.numel() / channels;
     at::Tensor narrow;
     if (widens) {
-      narrow = result.contiguous(IsConvolution ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous);
+      narrow = result.contiguous(IsConvolution ? at::MemoryFormat::ChannelsLast
+                                               : at::MemoryFormat::Contiguous);
       result = at::empty_like(narrow, at::kFloat);
     }
     returned[0] = take_memory(std::move(result), *results[0], name_);
     const cpu::Pointer output(returned[0].data, values_in(results[0]).type);
     if (widens || epilogue.residual || epilogue.activation.kind != cpu::Activation::Kind::kNone) {
-      const cpu::ConstPointer sums = widens ? cpu::ConstPointer(narrow.const_data_ptr(), cpu::Precision::kBFloat16) : cpu::ConstPointer(output);
+      const cpu::ConstPointer sums =
+          widens ? cpu::ConstPointer(narrow.const_data_ptr(), cpu::Precision::kBFloat16)
+                 : cpu::ConstPointer(output);
       cpu::apply_epilogue(machine_, sums, output, rows, channels, epilogue);
     }
   }

@@ -52,3 +52,12 @@ def test_gradients(sizes):
         got = gradients(torch.compile(variants, backend="opbridge", dynamic=False))
     torch.testing.assert_close(got, gradients(variants), rtol=1e-4, atol=1e-4)
     assert "".join(texts).count("native.attention_backward") == 4
+
+
+def test_one_query_weights_its_blocks_of_keys_rightly_beside_huge_scores():
+    query, key = torch.zeros(4, 1, 1, 16), torch.zeros(4, 1, 300, 16)
+    value = torch.randn(4, 1, 300, 16)
+    fills = torch.tensor([torch.finfo().min, -1e9, -1e5, 1e9])
+    mask = fills.view(4, 1, 1, 1).repeat(1, 1, 1, 300)
+    mask[2, ..., :128] = -torch.inf
+    checked(lambda *x: F.scaled_dot_product_attention(*x), query, key, value, mask)

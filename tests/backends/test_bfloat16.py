@@ -72,3 +72,12 @@ def test_training_under_autocast_is_as_accurate_as_eager_and_casts_no_weight():
     assert "native.attention_backward.bfloat16" in texts[1]
     assert "call aten::" not in texts[0]
     assert "bfloat16[128, 64]" not in texts[0]
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+@torch.no_grad()
+def test_a_convolution_of_odd_channels_keeps_a_nan_to_its_own_outputs(groups):
+    layer = nn.Conv2d(3 * groups, 6, 1, groups=groups).bfloat16()
+    x = torch.randn(2, 3 * groups, 8, 8).bfloat16()
+    x[1, 0, 4, 4] = torch.nan
+    assert opbridge.compile(layer, x)(x).isnan().sum() == 6 // groups

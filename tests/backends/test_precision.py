@@ -49,13 +49,13 @@ class Mixed(nn.Module):
     def __init__(self):
         super().__init__()
         self.stem = nn.Sequential(nn.Conv2d(3, 16, 3, 2), nn.BatchNorm2d(16), nn.ReLU())
-        self.grouped, self.depthwise = (nn.Conv2d(16, 16, 3, 1, 1, groups=n) for n in (2, 16))
+        self.dense, self.depthwise = (nn.Conv2d(16, 16, 3, 1, 1, groups=n) for n in (1, 16))
         self.left, self.right = nn.Linear(16, 16), nn.Linear(16, 16, bias=False)
         self.encoder = nn.TransformerEncoderLayer(16, 2, 33, batch_first=True)
 
     def forward(self, x):
         x = self.stem(x)
-        x = (x + self.depthwise(self.grouped(x))).flatten(2).mT.contiguous()
+        x = (x + self.depthwise(self.dense(x))).flatten(2).mT.contiguous()
         x = self.encoder(self.left(x) * self.right(x))
         return x @ x.mT
 
@@ -118,7 +118,7 @@ def test_every_kind_of_product_with_or_without_backends(precision, skipped, monk
     assert stated_error(net) == pytest.approx(error(net(x), model(x)), rel=0.06)
     text = net.explain()
     assert "stem.0 (convolution): bfloat16, error" in text
-    assert "depthwise (convolution): float32, since it is depthwise" in text
+    assert "depthwise (convolution): float32, since it has groups" in text
     assert f"encoder.self_attn (dense): {precision}, error" in text
     assert any(name.startswith("native") for name in offloaded(net)) == (not skipped)
 
@@ -149,15 +149,44 @@ def test_a_layer_that_loses_too_much_stays_wider():
     assert max(map(error, net(x), model(x))) < 0.02
 
 
-def test_layers_stay_wider_if_the_result_would_lose_too_much():
+@pytest.mark.parametrize("form", ["plain", "masked", "complex", "written"])
+def test_layers_stay_wider_if_the_result_would_lose_too_much(form):
     layer, x = nn.Linear(64, 64), torch.randn(16, 64) + 100
 
-    def centred(x):
-        return (y := layer(x)) - y.mean(0)
+    def centred(x, state):
+        y = (y := layer(x)) - y.mean(0)
+        if form == "masked":
+            return y.masked_fill(torch.arange(64) == 3, -1e9)
+        if form == "complex":
+            return torch.complex(y, y)
+        return state.copy_(y).new_ones(1) if form == "written" else y
 
-    net = narrow(centred, x, "bfloat16")
+    net = narrow(centred, (x, torch.zeros(16, 64)), "bfloat16")
     assert "for the results' sake" in net.explain()
-    assert error(net(x), centred(x)) < 1e-3
+    ours, eager = torch.zeros(2, 16, 64)
+    torch.testing.assert_close((net(x, ours), ours), (centred(x, eager), eager), atol=1e-3, rtol=0)
+
+
+def test_angles_that_a_matmul_makes_of_positions_stay_exact():
+    rates, positions = torch.rand(1, 32, 1), torch.arange(16.0)[None, None]
+    net = narrow(lambda at: (rates @ at).sin(), positions, "bfloat16")
+    torch.testing.assert_close(net(positions + 4000), (rates @ (positions + 4000)).sin())
+
+
+def test_weights_are_narrow_however_their_products_are_written(tmp_path):
+    weights, cell = torch.randn(3, 256, 256), nn.RNNCell(256, 256)
+    (left, by_vector, summed), experts = map(torch.clone, weights), torch.randn(2, 256, 128)
+
+    def products(x):
+        results = left @ x.t(), by_vector @ x[0], torch.einsum("bi,oi->bo", x, summed)
+        return *results, x.view(2, 3, 256) @ experts, cell(x, cell(x))
+
+    x = torch.randn(6, 256)
+    net = narrow(products, x, "int8")
+    assert max(map(error, net(x), products(x))) < 0.02
+    assert net(x)[0].is_contiguous()
+    net.save(tmp_path / "net.opb")
+    assert (tmp_path / "net.opb").stat().st_size < 8 * 256 * 256
 
 
 def test_a_bfloat16_model_takes_int8():

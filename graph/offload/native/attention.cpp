@@ -67,14 +67,14 @@ class BlockedAttention {
                          {scratch, multiplier_.words(p_.width), p_.keys});
     Quantization row_shares[kMostQueries];
     Quantization* const shares = p_.precision == Precision::kFloat32 ? nullptr : row_shares;
-    float logarithms[kMostQueries];
+    Denominator denominators[kMostQueries];
     machine_.routines().softmax(
         {scores, rows, padded_keys_, keys, p_.is_causal ? first + 1 : keys, p_.is_causal ? 1 : 0,
          p_.scale, p_.mask.at(batch, head, first), p_.mask.row_stride},
-        shares, p_.log_sum_exp.data ? logarithms : nullptr);
+        shares, denominators);
     for (std::int64_t row = 0; p_.log_sum_exp.data && row < rows; ++row) {
-      *p_.log_sum_exp.at(batch, head, first + row).as() =
-          logarithms[row] == -HUGE_VALF ? 0 : logarithms[row];
+      const auto [peak, total] = denominators[row];
+      *p_.log_sum_exp.at(batch, head, first + row).as() = total == 0 ? 0 : peak + std::log(total);
     }
     multiplier_.multiply({.rows = rows,
                           .columns = p_.width,

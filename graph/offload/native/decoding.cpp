@@ -1,10 +1,11 @@
 // A task is a block of keys, for all the heads that share them. It leaves each head's output over
-// that block and the log-sum-exp of its scores, and the blocks are then weighted and added.
+// that block and the denominator of its softmax, and the blocks are then weighted and added.
 #include "graph/offload/native/decoding.h"
 
 #include <algorithm>
 #include <cmath>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "graph/offload/native/left_factor.h"
@@ -20,7 +21,7 @@ class DecodingAttention {
         p_(problem),
         blocks_(divide_up(p_.keys, kBlockKeys)),
         outputs_(p_.batch * p_.heads * blocks_ * p_.width),
-        logarithms_(p_.batch * p_.heads * blocks_) {}
+        denominators_(p_.batch * p_.heads * blocks_) {}
 
   void run() {
     // It waits for memory, so it counts as if it had more rows.
@@ -68,11 +69,7 @@ class DecodingAttention {
     const std::int64_t head = first_head % p_.heads;
     const std::int64_t first = block * kBlockKeys;
     const std::int64_t keys = std::min(kBlockKeys, p_.keys - first);
-    if (block > 0 && is_hidden(batch, head, first, keys)) {
-      for (std::int64_t row = 0; row < p_.group; ++row)
-        logarithms_[(first_head + row) * blocks_ + block] = -HUGE_VALF;
-      return;
-    }
+    if (block > 0 && is_hidden(batch, head, first, keys)) return;
     float* const spare = scores + p_.group * kBlockKeys;
     const Matrix given_values = p_.value.from(batch, head / p_.group, first);
     const WordRows queries = as_floats({p_.query.at(batch, head, 0), p_.query.head_stride},
@@ -96,7 +93,7 @@ class DecodingAttention {
       const ConstPointer mask = p_.mask.at(batch, head + row, 0);
       routines_.softmax(
           {scores + row * kBlockKeys, 1, 0, keys, keys, 0, p_.scale, mask ? mask + first : mask},
-          nullptr, &logarithms_[(first_head + row) * blocks_ + block]);
+          nullptr, &denominators_[(first_head + row) * blocks_ + block]);
     }
     const WordRows values = as_floats(given_values, keys, spare);
     const std::int64_t upcoming = p_.key.data.is_float() && p_.key.row_stride == p_.width
@@ -120,15 +117,18 @@ class DecodingAttention {
   }
 
   void merge(std::int64_t head) {
-    const std::span<float> weights(&logarithms_[head * blocks_], blocks_);
-    const float largest = std::ranges::max(weights);
-    const float peak = largest == -HUGE_VALF ? 0 : largest;
+    const std::span<Denominator> blocks(&denominators_[head * blocks_], blocks_);
+    float peak = -HUGE_VALF;
+    for (const Denominator& block : blocks)
+      peak = block.total == 0 ? peak : std::max(peak, block.peak);
     double total = 0;
-    for (float& weight : weights) total += weight = std::exp(weight - peak);
-    if (total == 0) total = 1;
+    for (Denominator& block : blocks) {
+      if (block.total != 0) total += block.total *= std::exp(block.peak - peak);
+    }
+    if (total == 0) std::tie(peak, total) = std::pair(0.0F, 1.0);
     float* const output = &outputs_[head * blocks_ * p_.width];
     for (std::int64_t block = 0; block < blocks_; ++block) {
-      const auto share = static_cast<float>(weights[block] / total);
+      const auto share = static_cast<float>(blocks[block].total / total);
       const float* const part = output + block * p_.width;
       for (std::int64_t i = 0; i < p_.width; ++i)
         output[i] = (block == 0 ? 0 : output[i]) + share * part[i];
@@ -144,9 +144,9 @@ class DecodingAttention {
   const Routines& routines_;
   const Attention& p_;
   std::int64_t blocks_;
-  /// Both by head and then by block.
+  /// Both by head and then by block. A hidden block leaves zeros.
   std::vector<float> outputs_;
-  std::vector<float> logarithms_;
+  std::vector<Denominator> denominators_;
 };
 
 }  // namespace

@@ -13,6 +13,8 @@ bool is_better_on_amx(const Composite& composite) {
   constexpr double kMostVectorRows = 8;
   if (!cpu_extensions().amx || composite.precision != DType::kBFloat16) return false;
   const Value& data = composite.operands[0].value;
+  const bool is_layer = composite.is<Convolution>() || composite.is<Dense>();
+  if (is_layer && !suits_onednn_bfloat16(composite)) return false;
   if (composite.is<Convolution>()) return data.dtype == DType::kBFloat16 || data.shape.size() == 4;
   return (data.dtype == DType::kBFloat16 || composite.is<Dense>()) &&
          data.shape.end()[-2].typical() > kMostVectorRows;
@@ -72,8 +74,15 @@ bool is_cpu_narrow(const Composite& composite) {
     return holds_bytes ? operand.value.dtype == DType::kInt8 && operand.value.constant
                        : is_float(operand.value);
   };
-  return composite.precision != DType::kFloat32 && std::ranges::all_of(composite.results, is_float) &&
+  return composite.precision != DType::kFloat32 &&
+         std::ranges::all_of(composite.results, is_float) &&
          std::ranges::all_of(composite.operands, suits);
+}
+
+bool suits_onednn_bfloat16(const Composite& composite) {
+  // With no AVX-512, oneDNN has no bfloat16.
+  return composite.precision == DType::kBFloat16 && is_cpu_narrow(composite) && cpu_level() == 4 &&
+         composite.find(Role::kWeight)->shape[1].constant().value_or(1) % 2 == 0;
 }
 
 bool can_run_natively(const Composite& composite) {

@@ -37,6 +37,10 @@ class EpilogueSource {
 /// Whether it is a narrow product on the CPU, all of whose operands have dtypes that kernels read.
 [[nodiscard]] bool is_cpu_narrow(const Composite& composite);
 
+/// Whether oneDNN can take it in bfloat16. That reads the channels of a sum in pairs, and with an
+/// odd number of them, a neighbour's NaN reaches the result.
+[[nodiscard]] bool suits_onednn_bfloat16(const Composite& composite);
+
 /// Also says no where the libraries are faster.
 [[nodiscard]] bool can_run_natively(const Composite& composite);
 

@@ -154,6 +154,13 @@ struct Scores {
   std::int64_t mask_stride = 0;
 };
 
+/// A row's softmax divides by `total * exp(peak)`. As one logarithm, a large peak would round the
+/// total away. Both are 0 if all the scores are masked.
+struct Denominator {
+  float peak = 0;
+  float total = 0;
+};
+
 /// The same rows, on the way back.
 struct ScoreGradients {
   /// They become the weights.
@@ -220,10 +227,9 @@ struct Routines {
   /// Applies the epilogue too. False if some sum is not finite.
   bool (*winograd_output)(const Windows& windows, const WinogradTiles& tiles);
 
-  /// Turns scores into weights, or zeros if all in a row are masked, whose log-sum-exp is then
-  /// minus infinity. With `shares`, each row starts with bfloat16 weights that are still to be
-  /// multiplied by its step. Either may be null.
-  void (*softmax)(const Scores& scores, Quantization* shares, float* log_sum_exp);
+  /// Turns scores into weights, or zeros if all in a row are masked. With `shares`, each row starts
+  /// with bfloat16 weights that are still to be multiplied by its step.
+  void (*softmax)(const Scores& scores, Quantization* shares, Denominator* denominators);
   void (*softmax_backward)(const ScoreGradients& rows);
 };
 

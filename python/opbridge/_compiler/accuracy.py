@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,12 +22,18 @@ _SHARES = (1, 1 / 2, 1 / 4, 1 / 8, 0)
 _Compute = Callable[[Product, Any, Any], Any]
 
 
-def error_of(actual: Tensor, expected: Tensor) -> float:
-    """The norm of the difference, as a share of the norm of the finite expected values."""
-    actual, expected = actual.double(), expected.double()
-    agrees = (actual == expected) | (actual.isnan() & expected.isnan())
-    difference = float(torch.where(agrees, 0, actual - expected).norm())
-    size = float(expected.nan_to_num(0, 0, 0).norm())
+def error_of(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
+    """The norm of the differences, as a share of the norm of the expected values, which are second.
+
+    Values that agree exactly are left out, so that a mask's huge fill hides nothing.
+    """
+    difference = size = 0.0
+    for actual, expected in pairs:
+        wide = torch.promote_types(expected.dtype, torch.float64)
+        differs = (actual != expected) & ~(actual.isnan() & expected.isnan())
+        exact = torch.where(differs, expected, 0).to(wide)
+        difference = math.hypot(difference, (torch.where(differs, actual, 0) - exact).norm())
+        size = math.hypot(size, exact.norm())
     if difference == 0:
         return 0
     return difference / size if size > 0 and math.isfinite(difference) else math.inf
@@ -62,7 +68,9 @@ class Accuracy:
         self._module, self._constants, self._result_count = module, constants, result_count
         self._arguments = {node: _as_traced(x, node) for node, x in arguments.items()}
         identities = Identities(module.graph, constants)
-        found = (Product.of(node, identities) for node in module.graph.nodes)
+        found = (
+            Product.of(node, identities) for node in module.graph.nodes if node not in identities
+        )
         self._products = {product.node: product for product in found if product is not None}
         #: For each key and each dtype that it can take, the worst error of its products.
         self._errors: dict[Hashable, dict[torch.dtype, float]] = {}
@@ -82,14 +90,16 @@ class Accuracy:
             }
             weights: dict[Hashable, NarrowWeight] = {}
             results = self._run(lambda *call: self._emulate(weights, *call))  # noqa: B023
-            if self._worst_error(results, slice(self._result_count)) <= _RESULT_LIMITS[narrowest]:
+            if max(self._output_errors(results)) <= _RESULT_LIMITS[narrowest]:
                 break
         narrowing.update(
             {key: Choice(dtype, weights.get(key)) for key, dtype in self._chosen.items()}
         )
         self._title = f"precision {torch_name(narrowest)}"
         if share < 1:
-            self._title += f", with the products' limits times {share} for the results' sake"
+            self._title += (
+                f", with {'fewer' if share else 'no'} narrow products for the results' sake"
+            )
 
     def report(self, graph: _native.Graph) -> str:
         """Runs the compiled graph."""
@@ -97,11 +107,10 @@ class Accuracy:
             results = torch.ops.opbridge.run_graph.default(
                 graph.digest, [*self._arguments.values()]
             )
-        error = self._worst_error(results, slice(self._result_count))
+        error, in_writes = self._output_errors(results)
         lines = [f"{self._title}: an error of {error:.1e} on the example"]
         if len(results) > self._result_count:
-            error = self._worst_error(results, slice(self._result_count, None))
-            lines[0] += f", and at most {error:.1e} in a tensor that it writes"
+            lines[0] += f", and of {in_writes:.1e} in what it writes"
         for at, (actual, expected) in enumerate(zip(results, self._expected, strict=True)):
             if not _is_float(actual) and (count := int((actual != expected).sum())):
                 lines[0] += f"; {count} of the {actual.numel()} values of output {at} differ"
@@ -119,7 +128,7 @@ class Accuracy:
         result = product.node.target(*args, **kwargs)  # type: ignore[operator]
         for dtype in product.dtypes_from(narrowest):
             errors = self._errors.setdefault(product.key, {})
-            error = error_of(_first(product.emulate(args, kwargs, dtype)), _first(result))
+            error = error_of([(_first(product.emulate(args, kwargs, dtype)), _first(result))])
             errors[dtype] = max(error, errors.get(dtype, 0))
         return result
 
@@ -136,9 +145,14 @@ class Accuracy:
     def _dtype_of(self, product: Product) -> torch.dtype | None:
         return None if product.obstacle() else self._chosen.get(product.key)
 
-    def _worst_error(self, results: Sequence[Any], which: slice) -> float:
-        pairs = zip(results[which], self._expected[which], strict=True)
-        return max((error_of(*pair) for pair in pairs if _is_float(pair[0])), default=0)
+    def _output_errors(self, outputs: Sequence[Any]) -> tuple[float, float]:
+        """That of the worst result, and that of all the written tensors together."""
+        pairs = list(zip(outputs, self._expected, strict=True))
+        results, written = (
+            [pair for pair in part if _is_float(pair[0])]
+            for part in (pairs[: self._result_count], pairs[self._result_count :])
+        )
+        return max((error_of([pair]) for pair in results), default=0), error_of(written)
 
     def _describe(self, product: Product) -> str:
         chosen = self._dtype_of(product)
@@ -161,16 +175,14 @@ def _as_traced(x: Any, node: fx.Node) -> Any:
     """The graph's views rely on the strides that it was traced with."""
     if not isinstance(x, Tensor):
         return x
-    strides = [
-        int(step.node.hint) if isinstance(step, torch.SymInt) else step
-        for step in node.meta["val"].stride()
-    ]
+    traced: Any = node.meta["val"].stride()
+    strides = [step if isinstance(step, int) else int(step.node.hint) for step in traced]
     x = x.detach()
     return x if list(x.stride()) == strides else x.new_empty_strided(x.shape, strides).copy_(x)
 
 
 def _is_float(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.is_floating_point()
+    return isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
 
 
 def _first(result: Any) -> Any:

@@ -14,10 +14,11 @@ from opbridge._compiler.accuracy import Accuracy
 from opbridge._compiler.aliasing import refuse_writes_to_shared_state
 from opbridge._compiler.calls import draws_at_random
 from opbridge._compiler.constants import Constants
+from opbridge._compiler.dense_layers import make_dense_layers
 from opbridge._compiler.effects import has_effect
 from opbridge._compiler.faithful import place_of
 from opbridge._compiler.importer import Importer
-from opbridge._compiler.narrowing import Narrowing, fold_batches
+from opbridge._compiler.narrowing import Narrowing
 from opbridge._compiler.options import Options
 from opbridge._compiler.roles import Roles
 from opbridge._compiler.sizes import SYMBOLIC, InexpressibleError, translate
@@ -66,7 +67,7 @@ class Lowering:
         self.argument_names = [node.name for node in [*self._inputs, *self._weights.values()]]
         self.convention = self._arrange(user_inputs)
         if request.options.narrow_dtype is not None:
-            fold_batches(self._graph, self._constants)
+            make_dense_layers(self._graph, self._constants)
         self._graph.eliminate_dead_code(lambda node: has_effect(node) or node.is_impure())
         self._refuse_writes_to_shared_state()
         self._roles = Roles(self._graph, cuda_graph=self._request.options.cuda_graph)

@@ -24,6 +24,7 @@ _PRODUCTS: dict[Any, tuple[str, tuple[int, ...]]] = {
 }
 #: Up to this many rows, the int8 kernels do not quantise them.
 _MOST_FLOAT_ROWS = 2
+_LEAST_TERMS = 8
 
 
 class Identities(dict[fx.Node, Hashable]):
@@ -59,7 +60,7 @@ def _is_plain_call(node: fx.Node) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class NarrowWeight:
-    #: With the channels along the first axis, and compact.
+    #: Compact. A layer's has its channels along the first axis.
     values: Tensor
     #: One for each channel of an int8 weight.
     scales: Tensor | None = None
@@ -89,12 +90,11 @@ class Product:
 
     @classmethod
     def of(cls, node: fx.Node, identities: Identities) -> "Product | None":
-        """None unless it is a product that a run computes."""
-        if node.target not in _PRODUCTS or node in identities:
+        if node.target not in _PRODUCTS:
             return None
         kind, positions = _PRODUCTS[node.target]
         second: Any = node.args[positions[1]]
-        if kind in ("dense", "convolution") and second in identities:
+        if kind != "attention" and second in identities:
             return cls(node, kind, positions, (kind, identities[second]), True)
         paths = tuple(path for path, _ in node.meta.get("nn_module_stack", {}).values())
         return cls(node, kind, positions, (kind, paths), False)
@@ -114,11 +114,13 @@ class Product:
             return "only float32 and bfloat16 are made narrower"
         if self.has_weight and weight.numel() == 0:
             return "it is empty"
-        if self.kind != "convolution":
-            return None
-        if not self.has_weight or self.node.args[6]:
-            return "it is transposed, or its weight is not constant"
-        return "it is depthwise" if weight.shape[1] == 1 and self.node.args[8] != 1 else None
+        if self.kind == "convolution":
+            if not self.has_weight or self.node.args[6]:
+                return "it is transposed, or its weight is not constant"
+            return "it has groups" if self.node.args[8] != 1 else None
+        # There is no time to gain, and such a product often makes angles of positions.
+        is_short = statically_known_true(self._traced(0).shape[-1] < _LEAST_TERMS)
+        return f"its sums have under {_LEAST_TERMS} terms" if is_short else None
 
     def dtypes_from(self, narrowest: torch.dtype) -> list[torch.dtype]:
         """The narrow dtypes that it can take, from the narrowest up."""

@@ -100,7 +100,7 @@ void exponentiate(const Scores& s, const float* peaks, float* totals) {
 }
 
 /// Each step goes through all the rows, whose reductions can then overlap.
-inline void softmax(const Scores& given, Quantization* shares, float* log_sum_exp) {
+inline void softmax(const Scores& given, Quantization* shares, Denominator* denominators) {
   const Scores s = given;
   float peaks[kMostScoreRows];
   float totals[kMostScoreRows];
@@ -116,7 +116,7 @@ inline void softmax(const Scores& given, Quantization* shares, float* log_sum_ex
     float* const data = s.data + row * s.stride;
     for (std::int64_t i = 0; shares == nullptr && i < visible_in(s, row); i += kLanes)
       simd::store(data + i, simd::load(data + i) * share);
-    if (log_sum_exp != nullptr) log_sum_exp[row] = peaks[row] + __builtin_logf(totals[row]);
+    denominators[row] = {peaks[row], totals[row]};
   }
 }
 
