@@ -122,7 +122,7 @@ CompiledProgram::CompiledProgram(const Bundle& bundle, const Framework& framewor
     imported_.constants.clear();
   } else {
     for (const auto& [memory, source] : std::exchange(unread, {}))
- source.read(0, const_cast<void*>(memory), source.size());
+      source.read(0, const_cast<void*>(memory), source.size());
   }
   load_ops(bundle);
   compile(std::move(graph), unread, &bundle, {});
@@ -164,7 +164,8 @@ void CompiledProgram::load_ops(const Bundle& bundle) {
   }
 }
 
-void CompiledProgram::compile(Graph graph, const UnreadConstants& unread, const Bundle* bundle, const PassWatcher& watch) {
+void CompiledProgram::compile(Graph graph, const UnreadConstants& unread, const Bundle* bundle,
+                              const PassWatcher& watch) {
   if (graph.device.device_type != kDLCPU) {
     if (!framework_.start_gpus())
       refuse(graph.name, ": it was built for CUDA, but PyTorch sees no GPU.");

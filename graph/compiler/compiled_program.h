@@ -63,7 +63,8 @@ class CompiledProgram final : public Program {
 
   static std::shared_ptr<ArenaPool> shared_arenas();
   void load_ops(const Bundle& bundle);
-  void compile(Graph graph, const UnreadConstants& unread, const Bundle* bundle, const PassWatcher& watch);
+  void compile(Graph graph, const UnreadConstants& unread, const Bundle* bundle,
+               const PassWatcher& watch);
   void list_ops(const Graph& graph);
   /// With this program's name, device and ops.
   [[nodiscard]] Graph localize(Graph graph) const;

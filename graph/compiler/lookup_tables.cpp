@@ -106,8 +106,8 @@ class Fetcher {
   void run() {
     for (const Graph::Argument& argument : graph_.arguments) varies_[argument.value] = true;
     for (Node& node : std::exchange(graph_.nodes, {})) {
-      const bool varies =
-          std::ranges::any_of(node.operands, [&](ValueId id) { return varies_[graph_.values[id].base]; });
+      const bool varies = std::ranges::any_of(
+          node.operands, [&](ValueId id) { return varies_[graph_.values[id].base]; });
       for (const ValueId id : node.results) varies_[id] = varies;
       // Rows at fixed positions are folded into constants instead.
       if (varies && std::get<Call>(node.work).traits->looks_up_rows) defer(node);
@@ -133,8 +133,12 @@ class Fetcher {
       return;
     }
     const Table opened = open(table);
-    const ValueId copy = graph_.add(indices.dtype, indices.shape, contiguous_strides(indices.shape));
-    const Offloaded work{.name = "fetch_rows", .step = opened.step, .takes_channels_last = {false}, .rounds = {false}};
+    const ValueId copy =
+        graph_.add(indices.dtype, indices.shape, contiguous_strides(indices.shape));
+    const Offloaded work{.name = "fetch_rows",
+                         .step = opened.step,
+                         .takes_channels_last = {false},
+                         .rounds = {false}};
     graph_.nodes.push_back({work.name, {indices_id}, {copy}, work, node.modules});
     table_id = opened.value;
     indices_id = copy;

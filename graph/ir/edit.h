@@ -55,7 +55,8 @@ struct NewConstant {
   ValueId id;
   char* bytes;
 };
-[[nodiscard]] NewConstant add_constant(Graph& graph, const Host& host, DType dtype, const Sizes& shape);
+[[nodiscard]] NewConstant add_constant(Graph& graph, const Host& host, DType dtype,
+                                       const Sizes& shape);
 
 /// The same in float32.
 struct NewFloats {

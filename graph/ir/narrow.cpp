@@ -7,7 +7,8 @@
 namespace opbridge {
 
 std::optional<DType> narrow_dtype(const Call& call) {
-  const Attribute* given = call.traits->root == OpTraits::Root::kOther ? nullptr : call.find(kPrecisionArgument);
+  const Attribute* given =
+      call.traits->root == OpTraits::Root::kOther ? nullptr : call.find(kPrecisionArgument);
   const auto* named = given == nullptr ? nullptr : given->as<Attribute::Named>();
   return named == nullptr ? std::nullopt : dtype_named(named->name);
 }
@@ -17,7 +18,8 @@ void make_narrow(const Graph& graph, Node& node, DType precision, std::optional<
   arguments.emplace_back(kPrecisionArgument,
                          Attribute{Attribute::Named{"dtype", std::string(name_of(precision))}});
   if (scales) {
-    arguments.emplace_back(kScalesArgument, Attribute{Attribute::Tensor{node.add_operand(*scales)}});
+    arguments.emplace_back(kScalesArgument,
+                           Attribute{Attribute::Tensor{node.add_operand(*scales)}});
   }
   std::ranges::sort(arguments, {}, &std::pair<std::string, Attribute>::first);
   match_call(graph, node);

@@ -97,7 +97,8 @@ class Reader {
       : constants_(constants), constant_bytes_(constant_bytes) {}
 
   Graph read(const Json& json) {
-    if (!json.at("version").is_number_integer() || json["version"] < 1 || json["version"] > kVersion) {
+    if (!json.at("version").is_number_integer() || json["version"] < 1 ||
+        json["version"] > kVersion) {
       refuse("it has version ", json["version"].dump(), ", and this opbridge reads up to version ",
              kVersion, ". Upgrade opbridge.");
     }

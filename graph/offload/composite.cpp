@@ -16,7 +16,7 @@ namespace {
 
 template <class From, class To>
 To* copy_axis(const std::vector<std::int64_t>& shape, const std::vector<std::int64_t>& strides,
-                 std::size_t axis, const From* from, To* to) {
+              std::size_t axis, const From* from, To* to) {
   for (std::int64_t i = 0; i < shape[axis]; ++i, from += strides[axis]) {
     if (axis + 1 == shape.size()) {
       *to++ = static_cast<To>(*from);
@@ -112,8 +112,9 @@ std::string_view name_of(const cpu::Activation& activation) {
 }
 
 std::string_view name_of(Role role) {
-  constexpr std::array kNames{"data",  "weight", "bias",   "residual",    "query",    "key",
-                              "value", "mask",   "output", "log_sum_exp", "gradient", "argument", "scale"};
+  constexpr std::array kNames{"data",     "weight",   "bias", "residual", "query",
+                              "key",      "value",    "mask", "output",   "log_sum_exp",
+                              "gradient", "argument", "scale"};
   return kNames.at(static_cast<std::size_t>(role));
 }
 
@@ -133,12 +134,12 @@ std::string Composite::name() const {
   return concat(std::visit(Describer(), root).name, find(Role::kBias) != nullptr ? "_bias" : "",
                 find(Role::kResidual) != nullptr ? "_add" : "",
                 name_of(activation).empty() ? "" : "_", name_of(activation),
- precision == DType::kFloat32 ? "" : concat(".", name_of(precision)));
+                precision == DType::kFloat32 ? "" : concat(".", name_of(precision)));
 }
 
 bool Composite::has_epilogue() const {
-  return find(Role::kScale) != nullptr || find(Role::kBias) != nullptr || find(Role::kResidual) != nullptr ||
-         activation.kind != cpu::Activation::Kind::kNone;
+  return find(Role::kScale) != nullptr || find(Role::kBias) != nullptr ||
+         find(Role::kResidual) != nullptr || activation.kind != cpu::Activation::Kind::kNone;
 }
 
 const Value* Composite::find(Role role) const {
@@ -168,7 +169,8 @@ bool Composite::is_cpu_float32() const {
 
 void Composite::add(const Graph& graph, Role role, Value value) {
   value.constant.reset();
-  if (role == Role::kWeight || role == Role::kBias || role == Role::kScale) value = with_constant(graph, std::move(value));
+  if (role == Role::kWeight || role == Role::kBias || role == Role::kScale)
+    value = with_constant(graph, std::move(value));
   operands.push_back({role, std::move(value)});
 }
 

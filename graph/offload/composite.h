@@ -60,11 +60,13 @@ enum class Role : std::uint8_t {
   kScale
 };
 
-/// result = activation(root * scale + bias + residual). docs/backends.md lists each root's operands.
+/// result = activation(root * scale + bias + residual). docs/backends.md lists each root's
+/// operands.
 struct Composite {
   struct Operand {
     Role role;
-    /// Its `constant` is set, and points at its own first element, if it is a weight, a scale or a bias that is known now. A step gets the other operands in each run, in this order.
+    /// Its `constant` is set, and points at its own first element, if it is a weight, a scale or a
+    /// bias that is known now. A step gets the other operands in each run, in this order.
     Value value;
   };
 

@@ -12,8 +12,8 @@ namespace {
 bool join_into(const Graph& graph, const Node& node, Node& reader) {
   const auto* first = std::get_if<Offloaded>(&node.work);
   auto* second = std::get_if<Offloaded>(&reader.work);
-  if (first == nullptr || second == nullptr || first->backend != second->backend || first->backend == nullptr ||
-      first->backend->join == nullptr) {
+  if (first == nullptr || second == nullptr || first->backend != second->backend ||
+      first->backend == nullptr || first->backend->join == nullptr) {
     return false;
   }
   const Value& between = graph.values[node.results[0]];

@@ -97,7 +97,7 @@ class Offloader {
         .backend = &backend,
         .returns_results = backend.returns_results,
         .gives_channels_last = offer.pattern->layout != Pattern::Layout::kAsGiven,
- .can_round_result = backend.follows_dtypes && composite.precision != DType::kFloat32};
+        .can_round_result = backend.follows_dtypes && composite.precision != DType::kFloat32};
     Node node{work.name};
     for (const auto& [role, value] : composite.operands) {
       if (value.constant) {
@@ -107,9 +107,12 @@ class Offloader {
         continue;
       }
       node.operands.push_back(add_view(graph_, value));
-      work.takes_channels_last.push_back(work.gives_channels_last &&
-                                         ((role == Role::kData && offer.pattern->layout == Pattern::Layout::kChannelsLast) || role == Role::kResidual));
-      work.rounds.push_back(backend.follows_dtypes && composite.precision == DType::kBFloat16 && is_factor(role));
+      work.takes_channels_last.push_back(
+          work.gives_channels_last &&
+          ((role == Role::kData && offer.pattern->layout == Pattern::Layout::kChannelsLast) ||
+           role == Role::kResidual));
+      work.rounds.push_back(backend.follows_dtypes && composite.precision == DType::kBFloat16 &&
+                            is_factor(role));
     }
     for (const Value& result : composite.results) {
       node.results.push_back(graph_.add(result.dtype, result.shape, result.strides));

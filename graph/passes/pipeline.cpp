@@ -29,10 +29,21 @@
 namespace opbridge {
 namespace {
 
-constexpr std::array kOptionalPasses{
-    "common_subexpressions", "fold_constants", "group_heads", "dead_code",  "keep_gaps",
-    "fold_scales",           "merge_siblings", "offload",     "join_steps", "fuse_casts", "inline",
-    "split_column_sums",     "partition",      "fuse",        "plan_memory"};
+constexpr std::array kOptionalPasses{"common_subexpressions",
+                                     "fold_constants",
+                                     "group_heads",
+                                     "dead_code",
+                                     "keep_gaps",
+                                     "fold_scales",
+                                     "merge_siblings",
+                                     "offload",
+                                     "join_steps",
+                                     "fuse_casts",
+                                     "inline",
+                                     "split_column_sums",
+                                     "partition",
+                                     "fuse",
+                                     "plan_memory"};
 
 template <class Pass>
 void run(Graph& graph, std::string_view name, const PassWatcher& watch, const Pass& pass) {
@@ -69,7 +80,7 @@ Graph simplify(Graph graph, const Framework& framework, const PassWatcher& watch
       [&](Graph given) { return merge_siblings(std::move(given), host); });
   run(graph, "offload", watch, [&](Graph given) { return offload(std::move(given), host); });
   run(graph, "widen_products", watch,
- [&](Graph given) { return widen_products(std::move(given), host); });
+      [&](Graph given) { return widen_products(std::move(given), host); });
   run(graph, "propagate_layouts", watch, propagate_layouts);
   run(graph, "join_steps", watch, join_steps);
   run(graph, "fuse_casts", watch, fuse_casts);

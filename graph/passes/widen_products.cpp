@@ -61,7 +61,8 @@ class Widener {
     if (scales) {
       const std::vector<float> factors = floats_of(with_constant(graph_, graph_.values[*scales]));
       const std::int64_t count = *product(weight.shape).constant();
-      for (std::int64_t i = 0; i < count; ++i) wide.data[i] *= factors[i / (count / std::ssize(factors))];
+      for (std::int64_t i = 0; i < count; ++i)
+        wide.data[i] *= factors[i / (count / std::ssize(factors))];
     }
     return known->second =
                is_transposed ? add_view(graph_, transposed(graph_.values[wide.id])) : wide.id;

@@ -53,7 +53,8 @@ class RootReader {
   void read_precision() {
     if (graph_.device.device_type != kDLCPU || composite.is<MaxPool>() || composite.is<OtherOp>())
       return;
-    if (composite.operands[0].value.dtype == DType::kBFloat16) composite.precision = DType::kBFloat16;
+    if (composite.operands[0].value.dtype == DType::kBFloat16)
+      composite.precision = DType::kBFloat16;
     composite.precision = narrow_dtype(call_).value_or(composite.precision);
     operand(Role::kScale, kScalesArgument);
   }
@@ -186,8 +187,9 @@ bool is_layer(const Composite& root) { return root.is<Convolution>() || root.is<
 
 bool has_own_weights(const Composite& root, const Uses& uses) {
   const Value* bias = root.find(Role::kBias);
-  const bool is_narrow = root.precision != DType::kFloat32 && root.results[0].dtype == DType::kFloat32 &&
- (bias == nullptr || bias->dtype == DType::kFloat32);
+  const bool is_narrow = root.precision != DType::kFloat32 &&
+                         root.results[0].dtype == DType::kFloat32 &&
+                         (bias == nullptr || bias->dtype == DType::kFloat32);
   return is_layer(root) && (root.is_cpu_float32() || is_narrow) && !root.position(Role::kWeight) &&
          !root.position(Role::kBias) && !root.position(Role::kResidual) &&
          uses.count(root.find(Role::kWeight)->base) == 1;

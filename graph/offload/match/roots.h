@@ -18,8 +18,8 @@ namespace opbridge {
 /// channels along axis 1 of its result.
 [[nodiscard]] bool is_layer(const Composite& root);
 
-/// Whether it is a layer on the CPU with a float32 result and no residual, whose weight and bias are constants,
-/// and whose weight nothing else reads. A pass may then change them.
+/// Whether it is a layer on the CPU with a float32 result and no residual, whose weight and bias
+/// are constants, and whose weight nothing else reads. A pass may then change them.
 [[nodiscard]] bool has_own_weights(const Composite& root, const Uses& uses);
 
 /// An operand of `node`, which is pointwise and reads `layer`'s result alike as `view`, as one

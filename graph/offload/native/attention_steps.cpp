@@ -44,12 +44,15 @@ class AttentionInputs {
                                   *queries[1].constant() % *keys[1].constant() == 0);
     return heads_fit &&
            std::ranges::all_of(composite.operands, [](const Composite::Operand& operand) {
-             return operand.role == Role::kLogSumExp ? operand.value.dtype == DType::kFloat32 : has_contiguous_rows(&operand.value);
+             return operand.role == Role::kLogSumExp ? operand.value.dtype == DType::kFloat32
+                                                     : has_contiguous_rows(&operand.value);
            });
   }
 
   AttentionInputs(const Composite& composite, Attention settings)
-      : settings_(settings), precision_(precision_of(composite.precision)), has_mask_(composite.find(Role::kMask) != nullptr) {}
+      : settings_(settings),
+        precision_(precision_of(composite.precision)),
+        has_mask_(composite.find(Role::kMask) != nullptr) {}
 
   /// There must be at least one head.
   cpu::Attention operator()(HeadTensors operands) const {
@@ -76,7 +79,7 @@ class AttentionStep final : public BackendStep {
  public:
   static bool accepts(const Composite& composite) {
     return AttentionInputs::can_read(composite) && has_contiguous_rows(&composite.results[0]) &&
- (composite.results.size() == 1 || composite.results[1].dtype == DType::kFloat32);
+           (composite.results.size() == 1 || composite.results[1].dtype == DType::kFloat32);
   }
 
   AttentionStep(const Composite& composite, const Host& host)
@@ -119,7 +122,8 @@ class AttentionBackwardStep final : public BackendStep {
     if (operands[1]->shape[1] == 0) return;
     const HeadTensors saved = operands.last(3);
     cpu::AttentionGradients problem{inputs_(operands), heads_of<cpu::ConstPointer>(saved[2]),
-                                    heads_of<cpu::Pointer>(results[0]), heads_of<cpu::Pointer>(results[1]),
+                                    heads_of<cpu::Pointer>(results[0]),
+                                    heads_of<cpu::Pointer>(results[1]),
                                     heads_of<cpu::Pointer>(results[2])};
     problem.forward.output = heads_of<cpu::Pointer>(saved[0]);
     problem.forward.log_sum_exp = column_of(saved[1]);

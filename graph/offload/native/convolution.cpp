@@ -35,10 +35,12 @@ class DirectConvolution {
         weights_(weights),
         multiply_(machine.products(weights.precision()).multiply),
         pixel_floats_(words_for(w_.input_channels, weights.precision())),
-        pads_(w_.has_planes || is_padded(w_.down) || is_padded(w_.across) ||
- !lies_in_words({w_.input, w_.input_channels}, w_.input_channels, weights.precision())),
+        pads_(
+            w_.has_planes || is_padded(w_.down) || is_padded(w_.across) ||
+            !lies_in_words({w_.input, w_.input_channels}, w_.input_channels, weights.precision())),
         height_(pads_ ? reach(w_.down, w_.down.output) : w_.down.input),
-        row_floats_((pads_ ? reach(w_.across, w_.across.output) : w_.across.input) * pixel_floats_) {
+        row_floats_((pads_ ? reach(w_.across, w_.across.output) : w_.across.input) *
+                    pixel_floats_) {
     const std::int64_t adjacent = w_.across.dilation == 1 ? w_.across.kernel : 1;
     segment_floats_ = adjacent * pixel_floats_;
     for (std::int64_t i = 0; i < w_.down.kernel; ++i) {
@@ -90,7 +92,8 @@ class DirectConvolution {
     const std::int64_t channels = w_.input_channels;
     const std::int64_t plane = w_.down.input * w_.across.input;
     if (w_.has_planes) {
-      return machine_.routines().interleave(w_.input + (image * channels * plane + y * w_.across.input), plane, channels, pixels, to);
+      return machine_.routines().interleave(
+          w_.input + (image * channels * plane + y * w_.across.input), plane, channels, pixels, to);
     }
     const ConstPointer from = w_.input + (image * plane + y * w_.across.input) * channels;
     const std::int64_t padded = pixel_floats_ * per_word(weights_.precision());
@@ -109,8 +112,7 @@ class DirectConvolution {
       if (w_.down.kernel == 1 && row % height_ % w_.down.stride != 0) continue;
       float* rest = to;
       if (y >= 0 && y < w_.down.input) {
-        copy_pixels(row / height_, y, kept / pixel_floats_,
-                    std::fill_n(to, lead, 0.0F));
+        copy_pixels(row / height_, y, kept / pixel_floats_, std::fill_n(to, lead, 0.0F));
         rest += lead + kept;
       }
       std::fill(rest, to + row_floats_, 0.0F);

@@ -49,8 +49,14 @@ WordRows copy_as_words(const Machine& machine, const Matrix& a, std::int64_t row
     quantize_rows(machine, a, rows, depth, scratch);
   } else {
     const std::int64_t stride = copy_stride(depth, precision) * per_word(precision);
-    machine.routines().copy_rows({a.data, a.row_stride, a.column_stride, {scratch, precision},
-                                  stride, rows, depth, round_up(depth, 4) - depth});
+    machine.routines().copy_rows({a.data,
+                                  a.row_stride,
+                                  a.column_stride,
+                                  {scratch, precision},
+                                  stride,
+                                  rows,
+                                  depth,
+                                  round_up(depth, 4) - depth});
   }
   return copied_words(rows, depth, precision, scratch);
 }

@@ -58,10 +58,12 @@ class Sliding {
     }
   }
 
-  [[nodiscard]] cpu::Windows operator()(Tensors operands, const DLTensor* output, std::vector<float>& spare) const {
+  [[nodiscard]] cpu::Windows operator()(Tensors operands, const DLTensor* output,
+                                        std::vector<float>& spare) const {
     const DLTensor* input = operands[0];
-    cpu::Windows windows{input->shape[0],   windows_.down,      windows_.across,
-                         input->shape[1],   output->shape[1],   values_in(input), values_in(output), epilogue_(operands, spare)};
+    cpu::Windows windows{
+        input->shape[0],  windows_.down,    windows_.across,   input->shape[1],
+        output->shape[1], values_in(input), values_in(output), epilogue_(operands, spare)};
     for (int axis = 2; axis < input->ndim; ++axis) {
       cpu::Slide& slide = axis + 1 == input->ndim ? windows.across : windows.down;
       slide.input = input->shape[axis];
@@ -89,11 +91,13 @@ class ConvolutionStep : public BackendStep {
     const Value& weight = *composite.find(Role::kWeight);
     if (!can_run_natively(composite) || !weight.constant || weight.shape.size() > 4) return false;
     const std::int64_t groups = composite.as<Convolution>().groups;
-    return groups == 1 || (composite.is_cpu_float32() && extent(weight, 0) == groups && extent(weight, 1) == 1);
+    return groups == 1 ||
+           (composite.is_cpu_float32() && extent(weight, 0) == groups && extent(weight, 1) == 1);
   }
 
   ConvolutionStep(const Composite& composite, const Host& host, bool has_planes = false)
-      : machine_(host), has_planes_(has_planes),
+      : machine_(host),
+        has_planes_(has_planes),
         sliding_(composite, composite.as<Convolution>(),
                  evaluate(std::span(composite.find(Role::kWeight)->shape).subspan(2), {})),
         channels_(extent(*composite.find(Role::kWeight), 0)) {
@@ -182,7 +186,8 @@ class SeparableConvolutionStep final : public BackendStep {
   static bool is_depthwise(const Layer& layer) { return layer && !layer->packed_; }
 
   static bool is_pointwise(const Layer& layer) {
-    return layer && layer->packed_ && layer->packed_->precision() == cpu::Precision::kFloat32 && layer->sliding_.is_pointwise();
+    return layer && layer->packed_ && layer->packed_->precision() == cpu::Precision::kFloat32 &&
+           layer->sliding_.is_pointwise();
   }
 
   /// Smaller images stay in the cache anyway, and would make too few bands.
@@ -225,11 +230,13 @@ class ProductStep final : public BackendStep {
            has_contiguous_rows(composite.find(Role::kResidual));
   }
 
-  ProductStep(const Composite& composite, const Host& host) : machine_(host), precision_(precision_of(composite.precision)), epilogue_(composite) {
+  ProductStep(const Composite& composite, const Host& host)
+      : machine_(host), precision_(precision_of(composite.precision)), epilogue_(composite) {
     const Value& weight = *composite.find(Role::kWeight);
     if (!weight.constant) return;
     const std::vector<std::int64_t> strides = evaluate(weight.strides, {});
-    const cpu::Matrix matrix = right_operand({weight.constant->data, precision_of(weight.dtype)}, strides);
+    const cpu::Matrix matrix =
+        right_operand({weight.constant->data, precision_of(weight.dtype)}, strides);
     if (strides.size() == 2) {
       packed_.emplace(machine_, matrix, extent(weight, 1), extent(weight, 0), precision_);
     } else {
@@ -251,7 +258,8 @@ class ProductStep final : public BackendStep {
                               values_in(&c),
                               c.strides[row],
                               c.strides[0],
-                              epilogue_(operands, spare), precision_};
+                              epilogue_(operands, spare),
+                              precision_};
     if (packed_) {
       cpu::matmul(machine_, problem, *packed_);
     } else if (constant_) {
@@ -264,9 +272,9 @@ class ProductStep final : public BackendStep {
 
  private:
   /// A weight is the transpose of it.
-  static cpu::Matrix right_operand(cpu::ConstPointer weight, std::span<const std::int64_t> strides) {
-    return {weight, strides.back(), strides[strides.size() - 2],
-            strides[0]};
+  static cpu::Matrix right_operand(cpu::ConstPointer weight,
+                                   std::span<const std::int64_t> strides) {
+    return {weight, strides.back(), strides[strides.size() - 2], strides[0]};
   }
 
   cpu::Machine machine_;
@@ -284,10 +292,10 @@ Backend native_backend() {
   using enum Pattern::Epilogue;
   return {.name = "native",
           .priority = 20,
- .follows_dtypes = true,
+          .follows_dtypes = true,
           .patterns =
               {
-pattern_of<Convolution, PlanarConvolutionStep>(kPlanesToChannelsLast, kAny),
+                  pattern_of<Convolution, PlanarConvolutionStep>(kPlanesToChannelsLast, kAny),
                   pattern_of<Convolution, ConvolutionStep>(kChannelsLast, kAny),
                   pattern_of<MaxPool, MaxPoolStep>(kChannelsLast, kNone),
                   pattern_of<Dense, ProductStep>(kAsGiven, kAny),

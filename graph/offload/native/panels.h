@@ -18,9 +18,13 @@ struct Panels {
 class PanelMultiplier {
  public:
   PanelMultiplier(const Machine& machine, Precision precision)
-      : routines_(machine.routines()), products_(machine.products(precision)), precision_(precision) {}
+      : routines_(machine.routines()),
+        products_(machine.products(precision)),
+        precision_(precision) {}
 
-  [[nodiscard]] std::int64_t words(std::int64_t count) const { return words_for(count, precision_); }
+  [[nodiscard]] std::int64_t words(std::int64_t count) const {
+    return words_for(count, precision_);
+  }
 
   Panels pack(const Slab& whole, float* to) const {
     for (std::int64_t column = 0; column < whole.width; column += routines_.panel_width) {

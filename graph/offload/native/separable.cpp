@@ -89,7 +89,8 @@ class BandedConvolution {
     }
     worker.held = task;
     const std::int64_t width = w_.across.input;
-    mix(*layers_.before, w_.input.as() + (first_row + kept) * width * layers_.before->weights->rows(),
+    mix(*layers_.before,
+        w_.input.as() + (first_row + kept) * width * layers_.before->weights->rows(),
         (rows.count() - kept) * width, worker.scratch + kept * input_row_, 0);
     return worker.scratch;
   }

@@ -16,10 +16,10 @@ struct FloatTerms {
     return simd::fma(a, b, sum);
   }
 
-template <int Rows, int Vectors>
-OPBRIDGE_SIMD_INLINE static void store(const Tile& tile, Floats (&sums)[Rows][Vectors]) {
- store_tile(tile, sums);
-}
+  template <int Rows, int Vectors>
+  OPBRIDGE_SIMD_INLINE static void store(const Tile& tile, Floats (&sums)[Rows][Vectors]) {
+    store_tile(tile, sums);
+  }
 };
 
 inline void multiply(const PanelProduct& p) {
@@ -29,7 +29,8 @@ inline void multiply(const PanelProduct& p) {
   Epilogue epilogue = p.epilogue;
   for_each_tile(p, [&](Tile& tile, std::int64_t row, std::int64_t rows) {
     const Patch patch{p.c.as() + row * p.c_stride, rows, p.columns, p.c_stride};
-    if (epilogue.residual) epilogue.residual = p.epilogue.residual.as() + row * epilogue.residual_stride;
+    if (epilogue.residual)
+      epilogue.residual = p.epilogue.residual.as() + row * epilogue.residual_stride;
     if (is_ragged) {
       tile.c = spare;
       tile.c_stride = kPanelWidth;

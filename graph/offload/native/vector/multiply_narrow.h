@@ -188,7 +188,8 @@ struct PairInstructionTerms : NarrowTerms<Floats> {
   OPBRIDGE_SIMD_INLINE static void store(const Tile& tile, Floats (&sums)[Rows][Vectors]) {
     if (const float* scale = tile.epilogue.scale) {
       OPBRIDGE_UNROLL for (int r = 0; r < Rows; ++r) {
-        OPBRIDGE_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] *= simd::load(scale + v * kLanes);
+        OPBRIDGE_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] *=
+            simd::load(scale + v * kLanes);
       }
     }
     store_tile(tile, sums);
