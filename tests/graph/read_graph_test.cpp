@@ -52,7 +52,7 @@ TEST(ReadGraph, ACallWhoseTracedTypeDisagreesIsNotMatched) {
 
 TEST(ReadGraph, RefusesWhatIsInconsistent) {
   const std::vector<std::array<std::string, 3>> faults{
-      {R"("version": 1)", R"("version": 4)", "Upgrade opbridge"},
+      {R"("version": 1)", R"("version": 5)", "Upgrade opbridge"},
       {R"("operands": [0, 1])", R"("operands": [0, 3])", "used before it is made"},
       {"[[0, 2]]", "[[0, 1]]", "defined twice"},
       {R"({"tensor": 1})", R"({"tensor": 2})", "names no operand"},

@@ -75,7 +75,7 @@ inline Quantization choose_steps(const float* row, std::int64_t count) {
   const float range = simd::reduce_max(highs[0] + zeros[0]) - low;
   if (range == 0) return {};
   if (!(range > 0x1p-60F && range < 0x1p60F)) return {__builtin_nanf("")};
-  return {range / 255, static_cast<float>(static_cast<int>(-low * 255 / range + 0.5F))};
+  return {range / 255, simd::round(simd::splat(-low * 255 / range))[0]};
 }
 
 inline Quantization quantize(const float* row, std::int64_t count, float* to) {
