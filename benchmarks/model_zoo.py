@@ -22,10 +22,9 @@ PRETRAINED = {
     "distilbert": "distilbert/distilbert-base-uncased",
     "vit": "google/vit-base-patch16-224",
     "mpnet": "sentence-transformers/all-mpnet-base-v2",
-    "roberta": "FacebookAI/roberta-base",
     "dinov2": "facebook/dinov2-small",
 }
-TEXT_MODELS = ("minilm", "distilbert", "mpnet", "roberta")
+TEXT_MODELS = ("minilm", "distilbert", "mpnet")
 #: The others have hardly any dense layers, which are all that int8 serves.
 TRANSFORMERS = (*TEXT_MODELS, "vit", "dinov2")
 TOKENS = 128

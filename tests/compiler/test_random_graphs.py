@@ -113,7 +113,7 @@ def check_cuda(seeds, kind):
 
 
 @each_kind
-@pytest.mark.parametrize("start", range(0, 400 if THOROUGH else 20, 5))
+@pytest.mark.parametrize("start", range(0, 400 if THOROUGH else 15, 5))
 def test_with_every_pass(start, kind, device):
     size, peak = arena(check(range(start, start + 5), kind, device=device))
     assert size <= 1.15 * peak

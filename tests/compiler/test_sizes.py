@@ -112,7 +112,7 @@ def test_attention_with_no_query():
     def direct(x):
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(x, x, x)[0]
 
-    x, length = torch.ones(1, 2, 4, 8).bfloat16(), [{2: Dim.AUTO}]
+    x, length = torch.ones(1, 2, 4, 8).half(), [{2: Dim.AUTO}]
     assert opbridge.compile(function, x, length)(x[:, :, :0]).shape == (1, 2, 0, 8)
     with pytest.raises(RuntimeError, match="its query is empty"):
         opbridge.compile(direct, x, length)(x[:, :, :0])

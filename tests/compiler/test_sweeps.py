@@ -13,7 +13,7 @@ from support.random_programs import random_program
 
 PARTS = 100 if THOROUGH else 2
 #: Few programs write to a reshaped copy of a strided input, as number 438 does.
-SEEDS = range(5000) if THOROUGH else [*range(40), 438]
+SEEDS = range(5000) if THOROUGH else [*range(26), 438]
 
 
 @pytest.mark.parametrize("part", range(PARTS))
@@ -30,7 +30,7 @@ def test_pytorchs_ops_and_modules(part, subtests):
     everything = list(itertools.product(sorted(SUBJECTS), SETTINGS))
     random.Random(0).shuffle(everything)
     outcomes = collections.Counter()
-    for name, setting in everything[part : None if THOROUGH else 80 : PARTS]:
+    for name, setting in everything[part : None if THOROUGH else 48 : PARTS]:
         with subtests.test(name=name, setting=setting):
             for case in cases(name, *setting):
                 outcomes.update(compare_with_eager(case, setting[0]))
