@@ -81,3 +81,12 @@ def test_a_convolution_of_odd_channels_keeps_a_nan_to_its_own_outputs(groups):
     x = torch.randn(2, 3 * groups, 8, 8).bfloat16()
     x[1, 0, 4, 4] = torch.nan
     assert opbridge.compile(layer, x)(x).isnan().sum() == 6 // groups
+
+
+@torch.no_grad()
+def test_one_query_meets_a_nan_among_masked_keys_as_in_eager():
+    query, key, value = (torch.randn(1, 2, rows, 16).bfloat16() for rows in (1, 300, 300))
+    key[0, 1, 200, 0] = torch.nan
+    inputs = query, key, value, (torch.arange(300) < 100)[None]
+    net = opbridge.compile(lambda *x: F.scaled_dot_product_attention(*x), inputs)
+    assert net(*inputs).isnan().all(3).flatten().tolist() == [False, True]

@@ -50,26 +50,12 @@ class DecodingAttention {
     return as_words(machine_, rows, count, p_.width, Precision::kFloat32, spare);
   }
 
-  /// Whether the mask hides these keys from a whole group, as it does the unfilled part of a cache.
-  /// In float32 they are read all the same, so that a NaN among them spreads as in PyTorch.
-  [[nodiscard]] bool is_hidden(std::int64_t batch, std::int64_t head, std::int64_t first,
-                               std::int64_t keys) const {
-    if (p_.precision == Precision::kFloat32 || !p_.mask.data) return false;
-    float mask[kBlockKeys];
-    for (std::int64_t row = 0; row < p_.group; ++row) {
-      routines_.copy_rows({p_.mask.at(batch, head + row, 0) + first, 0, 1, mask, 0, 1, keys});
-      if (std::count(mask, mask + keys, -HUGE_VALF) != keys) return false;
-    }
-    return true;
-  }
-
   /// Heads are counted on through the batch.
   void compute(std::int64_t first_head, std::int64_t block, float* scores) {
     const std::int64_t batch = first_head / p_.heads;
     const std::int64_t head = first_head % p_.heads;
     const std::int64_t first = block * kBlockKeys;
     const std::int64_t keys = std::min(kBlockKeys, p_.keys - first);
-    if (block > 0 && is_hidden(batch, head, first, keys)) return;
     float* const spare = scores + p_.group * kBlockKeys;
     const Matrix given_values = p_.value.from(batch, head / p_.group, first);
     const WordRows queries = as_floats({p_.query.at(batch, head, 0), p_.query.head_stride},
@@ -144,7 +130,7 @@ class DecodingAttention {
   const Routines& routines_;
   const Attention& p_;
   std::int64_t blocks_;
-  /// Both by head and then by block. A hidden block leaves zeros.
+  /// Both by head and then by block.
   std::vector<float> outputs_;
   std::vector<Denominator> denominators_;
 };
